@@ -1,0 +1,1 @@
+"""Where it runs: clusters, costs, plans, the simulator, executors and Gymnasium environments."""

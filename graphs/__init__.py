@@ -1,0 +1,1 @@
+"""What is computed: the graph type, importers, the model zoo and structural features."""

@@ -1,0 +1,43 @@
+"""The errors that reach users. Each message names its cause, and the command line prints it alone."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class PlacementError(Exception):
+    """A job that failed although its input was sound (exit status 1)."""
+
+
+class InputError(PlacementError, ValueError):
+    """A file, name or setting that cannot be used (exit status 2)."""
+
+
+class InfeasibleError(PlacementError):
+    """No plan was found that keeps every hard limit (exit status 1)."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """A message for a name that is not among the known ones, with the nearest of them."""
+    choices = list(known)
+    nearest = difflib.get_close_matches(str(name).lower(), choices, n=1)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {some(choices, 20)}"
+    return f"unknown {kind} {name!r}; {hint}"
+
+
+def some(names: Iterable[str], limit: int = 5) -> str:
+    """The first few names, and a count of the rest."""
+    listed = list(names)
+    shown = ", ".join(map(repr, listed[:limit]))
+    return shown if len(listed) <= limit else f"{shown} and {len(listed) - limit} more"
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{module} is not installed; in the project's folder, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,23 @@
+"""How long work reports on itself. Silent unless a listener, such as the command line, is attached."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+Listener = Callable[[str], None]
+
+_listeners: list[Listener] = []
+
+
+def report(status: str) -> None:
+    """Say what is going on now. Cheap enough to call on every step; the listener throttles."""
+    for listener in _listeners:
+        listener(status)
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
