@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from typing import Any
 
 # These libraries report usage unless told otherwise before their import. Subprocesses inherit the choice.
@@ -13,11 +14,34 @@ __version__ = "0.1.0"
 
 # The whole public surface. Each name loads on first use, which keeps `import placement` light.
 _HOMES = {
+    "Budget": "placement.budget",
+    "Placer": "placement.budget",
+    "Cluster": "placement.envs.cluster",
+    "Device": "placement.envs.cluster",
+    "Link": "placement.envs.cluster",
+    "Rule": "placement.envs.cluster",
+    "load_cluster": "placement.envs.cluster_file",
+    "Plan": "placement.envs.plan",
+    "Stage": "placement.envs.plan",
+    "load_plan": "placement.envs.plan",
+    "Problem": "placement.envs.problem",
+    "Schedule": "placement.envs.simulator",
+    "simulate": "placement.envs.simulator",
+    "evaluate": "placement.envs.simulator",
+    "plan_from": "placement.envs.simulator",
+    "Graph": "placement.graphs.graph",
+    "Op": "placement.graphs.graph",
+    "Tensor": "placement.graphs.graph",
+    "place": "placement.api",
     "InfeasibleError": "placement.graphs.errors",
     "InputError": "placement.graphs.errors",
     "PlacementError": "placement.graphs.errors",
 }
 __all__ = list(_HOMES)
+
+# placement.envs registers the environments. Making a Problem loads it; do so now if that is cheap.
+if "gymnasium" in sys.modules:
+    importlib.import_module("placement.envs")
 
 
 def __getattr__(name: str) -> Any:

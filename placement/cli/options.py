@@ -37,3 +37,53 @@ def add_ray(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ray", metavar="ADDRESS", help="run the workers on this Ray cluster (default: local processes)"
     )
+
+
+def _dimension(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name.strip():
+        raise argparse.ArgumentTypeError(f"expected NAME=N, not {text!r}")
+    return name.strip(), positive_int(size)
+
+
+def add_model(parser: argparse.ArgumentParser, several: bool = False) -> None:
+    parser.add_argument(
+        "models" if several else "model",
+        nargs="+" if several else None,
+        metavar="MODEL",
+        help="a model or profile file, zoo:NAME, or file.py:function",
+    )
+    parser.add_argument(
+        "--dim",
+        type=_dimension,
+        action="append",
+        default=[],
+        metavar="NAME=N",
+        help="fix a symbolic dimension; may repeat",
+    )
+
+
+def add_cluster(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cluster", metavar="FILE", help="the devices, as TOML (default: this machine's)")
+    parser.add_argument("--profile", metavar="FILE", help="take costs from a file of `placement profile`")
+
+
+def add_plan(parser: argparse.ArgumentParser) -> None:
+    """The arguments of a command that takes MODEL PLAN."""
+    add_model(parser)
+    parser.add_argument("plan", metavar="PLAN", help="a plan file, saved or written by hand")
+    add_cluster(parser)
+
+
+def add_objective(parser: argparse.ArgumentParser, default: str | None = "latency") -> None:
+    parser.add_argument(
+        "--objective",
+        choices=("latency", "throughput"),
+        default=default,
+        help="the time of one request, or the period of a pipeline of many",
+    )
+
+
+def add_budget(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--budget", type=positive_int, metavar="N", help="most simulator evaluations")
+    parser.add_argument("--seconds", type=positive_float, metavar="S", help="most search time")

@@ -1,0 +1,116 @@
+"""The full prediction for one plan, with the limits that it breaks in words."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from placement.envs.plan import Plan
+from placement.envs.problem import Problem
+from placement.envs.simulator.batch import write_plan
+from placement.envs.simulator.memory import measure_memory
+from placement.envs.simulator.state import State
+from placement.envs.simulator.timing import period_of, run_stages
+from placement.graphs.arrays import row_numbers
+from placement.graphs.errors import some
+from placement.graphs.text import format_bytes
+
+
+@dataclass(frozen=True)
+class Transfer:
+    tensor: str
+    nbytes: int
+    source: str
+    target: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """Predicted, in seconds and bytes."""
+
+    plan: Plan
+    latency: float
+    period: float  # between results, with many requests in flight
+    seconds: float  # whichever of the two is the problem's objective
+    starts: np.ndarray  # (stages,)
+    ends: np.ndarray  # (stages,)
+    transfers: tuple[Transfer, ...]  # over links; copies through the host are part of their stage
+    peak_memory: Mapping[str, int]  # by device, without its reserve
+    op_memory: np.ndarray  # (ops,) in plan order: what the op's device holds while it runs
+    excess_bytes: int
+    violations: tuple[str, ...]  # the hard limits that the plan breaks
+
+    @property
+    def feasible(self) -> bool:
+        return not self.violations
+
+
+def simulate(problem: Problem, plan: Plan) -> Schedule:
+    """Predict a plan's timeline and memory."""
+    plan = plan.checked(problem.graph, problem.cluster)
+    g, t, count = problem.graph.arrays, problem.tables, len(plan.stages)
+    state = write_plan(problem, plan)
+    latency = float(run_stages(g, t, state, count))
+    period = float(period_of(t, state, latency))
+    excess = measure_memory(g, t, state)
+    device = state.stage_device[state.stage_of]
+    return Schedule(
+        plan=plan,
+        latency=latency,
+        period=period,
+        seconds=period if t.throughput else latency,
+        starts=state.start[:count],
+        ends=state.end[:count],
+        transfers=_transfers(problem, state, device),
+        peak_memory=dict(zip(problem.cluster.names, map(int, state.peak), strict=True)),
+        op_memory=state.live + state.resident[device[state.ops]],
+        excess_bytes=int(np.ceil(excess)),
+        violations=tuple(_violations(problem, plan, state, device)),
+    )
+
+
+def _transfers(problem: Problem, state: State, device: np.ndarray) -> tuple[Transfer, ...]:
+    g, t = problem.graph.arrays, problem.tables
+    tensor, target = np.nonzero(state.arrival >= 0)
+    source, size, end = device[g.producer[tensor]], g.tensor_bytes[tensor], state.arrival[tensor, target]
+    by_link = t.latency[source, target] + size * t.seconds_per_byte[source, target]
+    with np.errstate(invalid="ignore"):  # an op on a device that cannot run it ends at inf
+        start = end - np.where(t.copy_seconds[tensor] >= 0, t.copy_seconds[tensor], by_link)
+    tensors, names = list(problem.graph.tensors), problem.cluster.names
+    return tuple(
+        Transfer(
+            tensors[tensor[i]],
+            int(size[i]),
+            names[source[i]],
+            names[target[i]],
+            float(start[i]),
+            float(end[i]),
+        )
+        for i in np.argsort(start, kind="stable")
+    )
+
+
+def _violations(problem: Problem, plan: Plan, state: State, device: np.ndarray) -> Iterator[str]:
+    t = problem.tables
+
+    def names(ops: np.ndarray) -> str:
+        return some(problem.graph.ops[op].name for op in np.flatnonzero(ops))
+
+    refused = ~t.allowed[np.arange(len(device)), device]
+    stages = Counter(stage.device for stage in plan.stages)
+    for here, spec in enumerate(problem.cluster.devices):
+        if (over := state.peak[here] - t.capacity[here]) > 0:
+            yield (
+                f"{spec.name} needs {format_bytes(state.peak[here])} and has "
+                f"{format_bytes(t.capacity[here])}: over by {format_bytes(over)}"
+            )
+        if misplaced := names(refused & (device == here)):
+            yield f"op support or a pin keeps {misplaced} off {spec.name}"
+        if stages[spec.name] > t.max_stages[here]:
+            yield f"{spec.name} runs {stages[spec.name]} stages, and may run {spec.max_stages}"
+    strays = device[t.members] != device[t.members[t.member_ptr[row_numbers(t.member_ptr)]]]
+    if parted := names(np.isin(t.group, t.group[t.members[strays]])):
+        yield f"{parted} must stay together, and are on different devices"

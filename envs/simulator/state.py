@@ -1,0 +1,75 @@
+"""The working arrays of one simulation, allocated once and reused."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import numba
+import numpy as np
+
+from placement.envs.tables import Tables
+from placement.graphs.arrays import GraphArrays
+
+Function = TypeVar("Function", bound=Callable)
+
+
+def kernel(function: Function) -> Function:
+    """Compiled, cached on disk, and free of the GIL so that plain threads use all cores."""
+    return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
+
+
+def lean_kernel(function: Function) -> Function:
+    """A kernel that allocates nothing. Counting references to its dozens of arrays would dominate it."""
+    return numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)(function)
+
+
+class State(NamedTuple):
+    # The plan.
+    ops: np.ndarray  # (ops,) in plan order
+    stage_ptr: np.ndarray  # stage -> its part of `ops`
+    stage_device: np.ndarray
+    stage_of: np.ndarray  # (ops,)
+    # Its schedule.
+    start: np.ndarray  # by stage
+    end: np.ndarray
+    arrival: np.ndarray  # (tensors, devices) when a copy is there; -1 if none is sent
+    busy: np.ndarray  # (devices,)
+    link_busy: np.ndarray  # (devices, devices)
+    resident: np.ndarray  # (devices,) bytes of weights and state
+    peak: np.ndarray  # (devices,) bytes
+    live: np.ndarray  # (ops,) bytes of tensors on the op's device while it runs, in plan order
+    # Scratch.
+    device_free: np.ndarray
+    link_free: np.ndarray
+    seen_by: np.ndarray  # (tensors,)
+    waiting: np.ndarray  # (tensors,)
+    released: np.ndarray  # (ops,)
+    has_weight: np.ndarray  # (weights, devices)
+    by_device: np.ndarray  # (2, devices) int32
+    by_op: np.ndarray  # (4, ops) int32
+
+
+def new_state(g: GraphArrays, t: Tables) -> State:
+    ops, devices = t.seconds.shape
+    tensors = len(g.producer)
+    return State(
+        ops=np.zeros(ops, np.int32),
+        stage_ptr=np.zeros(ops + 1, np.int32),
+        stage_device=np.zeros(ops, np.int32),
+        stage_of=np.zeros(ops, np.int32),
+        start=np.zeros(ops),
+        end=np.zeros(ops),
+        arrival=np.zeros((tensors, devices)),
+        busy=np.zeros(devices),
+        link_busy=np.zeros((devices, devices)),
+        resident=np.zeros(devices),
+        peak=np.zeros(devices),
+        live=np.zeros(ops),
+        device_free=np.zeros(devices),
+        link_free=np.zeros((devices, devices)),
+        seen_by=np.zeros(tensors, np.int32),
+        waiting=np.zeros(tensors, np.int32),
+        released=np.zeros(ops),
+        has_weight=np.zeros((len(g.weight_bytes), devices), np.bool_),
+        by_device=np.zeros((2, devices), np.int32),
+        by_op=np.zeros((4, ops), np.int32),
+    )

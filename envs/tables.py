@@ -1,0 +1,107 @@
+"""A problem's devices and costs as flat arrays, for compiled loops."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from placement.envs.cluster import Cluster, Link
+from placement.graphs.arrays import group_by
+
+if TYPE_CHECKING:
+    from placement.envs.problem import Problem
+
+ASSUMED_LINK = Link(bandwidth=16e9, latency=10e-6)
+NO_CAP = np.iinfo(np.int32).max
+
+
+class Tables(NamedTuple):
+    seconds: np.ndarray  # (ops, devices)
+    allowed: np.ndarray  # (ops, devices) bool
+    group: np.ndarray  # (ops,)
+    member_ptr: np.ndarray  # group -> its ops
+    members: np.ndarray
+    launch: np.ndarray  # (devices,)
+    capacity: np.ndarray  # (devices,) memory less the reserve; inf if unlimited
+    max_stages: np.ndarray  # (devices,)
+    parallel: np.ndarray  # (devices,) bool
+    rival_ptr: np.ndarray  # device -> the others that share a core with it
+    rivals: np.ndarray
+    resources: np.ndarray  # (resources, devices) bool: each row's devices take turns
+    latency: np.ndarray  # (devices + 1, devices + 1); the last stands for a host that only relays
+    seconds_per_byte: np.ndarray  # as latency
+    copy_seconds: np.ndarray  # (tensors,) a recorded copy time, or -1
+    cut_seconds: np.ndarray  # (tensors,)
+    host: int  # an index into latency
+    via_host: bool
+    sequential: bool
+    throughput: bool
+    has_cut_costs: bool
+    has_memory_limit: bool
+    has_one_stage_devices: bool
+
+
+def assumes_link(problem: "Problem") -> bool:
+    cluster = problem.cluster
+    described = cluster.link is not None or len(cluster.pairs) == len(cluster) * (len(cluster) - 1)
+    recorded = all(tensor.copy_seconds is not None for tensor in problem.graph.tensors.values())
+    return not (described or recorded or problem.costs.link_latency is not None)
+
+
+def _links(problem: "Problem") -> tuple[np.ndarray, np.ndarray]:
+    cluster, costs = problem.cluster, problem.costs
+    default = cluster.link or ASSUMED_LINK
+    shape = (len(cluster) + 1,) * 2
+    latency, bandwidth = np.full(shape, default.latency, float), np.full(shape, default.bandwidth, float)
+    for (source, target), link in cluster.pairs.items():
+        pair = cluster.index(source), cluster.index(target)
+        latency[pair], bandwidth[pair] = link.latency, link.bandwidth
+    if costs.link_latency is not None:
+        latency[:-1, :-1] = costs.link_latency
+    if costs.link_bandwidth is not None:
+        bandwidth[:-1, :-1] = costs.link_bandwidth
+    return latency, 1 / bandwidth
+
+
+def _resources(cluster: Cluster) -> np.ndarray:
+    cores = sorted({core for device in cluster.devices for core in device.cores})
+    rows = [[core in device.cores for device in cluster.devices] for core in cores]
+    return np.unique(np.array([*rows, *np.eye(len(cluster))], np.bool_), axis=0)
+
+
+def build_tables(problem: "Problem") -> Tables:
+    graph, cluster, costs = problem.graph, problem.cluster, problem.costs
+    devices = cluster.devices
+    resources = _resources(cluster)
+    device, rival = np.nonzero((resources.T @ resources) & ~np.eye(len(cluster), dtype=np.bool_))
+    rival_ptr, rivals = group_by(device, rival, len(cluster))
+    member_ptr, members = group_by(problem.groups, np.arange(len(graph)), problem.groups.max() + 1)
+    latency, seconds_per_byte = _links(problem)
+    launch = [d.launch or 0.0 for d in devices] if costs.launch is None else costs.launch
+    capacity = np.array([np.inf if d.memory is None else d.memory - d.reserve for d in devices], float)
+    cut_seconds = np.zeros(len(graph.tensors)) if costs.cut_seconds is None else costs.cut_seconds
+    copy_seconds = [-1.0 if t.copy_seconds is None else t.copy_seconds for t in graph.tensors.values()]
+    return Tables(
+        seconds=problem.seconds,
+        allowed=np.ascontiguousarray(problem.allowed),
+        group=problem.groups,
+        member_ptr=member_ptr,
+        members=members,
+        launch=np.array(launch, float),
+        capacity=capacity,
+        max_stages=np.array([d.max_stages or NO_CAP for d in devices], np.int32),
+        parallel=np.array([d.parallel for d in devices], np.bool_),
+        rival_ptr=rival_ptr,
+        rivals=rivals,
+        resources=np.ascontiguousarray(resources),
+        latency=latency,
+        seconds_per_byte=seconds_per_byte,
+        copy_seconds=np.array(copy_seconds, float),
+        cut_seconds=np.array(cut_seconds, float),
+        host=cluster.host_index % (len(cluster) + 1),
+        via_host=cluster.transfers == "host",
+        sequential=cluster.execution == "sequential",
+        throughput=problem.objective == "throughput",
+        has_cut_costs=bool(np.any(cut_seconds)),
+        has_memory_limit=bool(np.isfinite(capacity).any()),
+        has_one_stage_devices=any(d.max_stages == 1 for d in devices),
+    )

@@ -1,0 +1,216 @@
+"""The computation graph that every importer makes and every placer reads."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from placement.graphs.errors import InputError, some
+
+if TYPE_CHECKING:
+    import networkx
+
+    from placement.graphs.arrays import GraphArrays
+
+MAX_OPS = 1_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """A value that flows between ops. One that no op makes is a model input."""
+
+    name: str
+    nbytes: int
+    shape: tuple[int, ...] | None = None
+    dtype: str = ""
+    copy_seconds: float | None = None  # a recorded copy time, which replaces the link's formula
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """One unit of placement, with the weights and shape arithmetic that belong to it."""
+
+    name: str
+    type: str
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    weights: tuple[str, ...] = ()  # keys of Graph.weights; several ops may share one
+    state_bytes: int = 0
+    flops: float | None = None  # None: the op is not understood
+    seconds: float | None = None  # recorded, on a device of speed 1
+    backward_seconds: float | None = None
+    host_seconds: float | None = None  # recorded on the host device
+    host_only: bool = False
+    group: str | None = None  # ops of one group stay on one device
+
+
+@dataclass(frozen=True)
+class Source:
+    """The model behind a graph, for the executors and exporters that know its format."""
+
+    format: str
+    model: Any = None
+    origin: str | None = None  # what load_graph needs to load it again
+    dims: Mapping[str, int] = field(default_factory=dict)
+    cluster: Mapping[str, Any] | None = None  # the file's own devices, as the tables of a cluster file
+    notes: tuple[str, ...] = ()  # guesses that the user should know of
+
+
+def check_size(op_count: int) -> None:
+    if op_count > MAX_OPS:
+        raise InputError(f"the graph has {op_count:,} ops, over the limit of {MAX_OPS:,}")
+
+
+class Graph:
+    """Ops in topological order and the tensors between them. Treat it as immutable.
+
+    Ops that are given in a valid order keep it. With `canonical`, the order follows from the structure
+    alone, so that it does not depend on how a file stored its nodes.
+    """
+
+    def __init__(
+        self,
+        ops: Iterable[Op],
+        tensors: Iterable[Tensor],
+        *,
+        weights: Mapping[str, int] | None = None,
+        outputs: Iterable[str] | None = None,
+        name: str = "graph",
+        source: Source | None = None,
+        canonical: bool = False,
+    ) -> None:
+        given, values = list(ops), list(tensors)
+        if not given:
+            raise InputError("the graph has no ops")
+        check_size(len(given))
+        _check_distinct("op", [op.name for op in given])
+        _check_distinct("tensor", [tensor.name for tensor in values])
+        _check_distinct("op output", [made for op in given for made in op.outputs])
+        self.name = name
+        self.source = source or Source("graph")
+        self.weights: Mapping[str, int] = dict(weights or {})
+        self.tensors: Mapping[str, Tensor] = {tensor.name: tensor for tensor in values}
+        self._check_references(given)
+
+        makers = {made: position for position, op in enumerate(given) for made in op.outputs}
+        read = {used for op in given for used in op.inputs}
+        unread = sorted(made for made in makers if made not in read)
+        self.inputs = tuple(tensor for tensor in self.tensors if tensor not in makers)
+        self.outputs = tuple(unread if outputs is None else outputs)
+        if missing := [output for output in self.outputs if output not in self.tensors]:
+            raise InputError(f"model outputs {some(missing)} are not tensors of the graph")
+
+        roots = list(range(len(given)))
+        if canonical:
+            roots.sort(key=lambda position: given[position].name)
+            roots = [makers[output] for output in self.outputs if output in makers] + roots
+        self.ops = tuple(given[position] for position in _depth_first(given, makers, roots))
+        self.position: Mapping[str, int] = {op.name: position for position, op in enumerate(self.ops)}
+
+    def _check_references(self, ops: Sequence[Op]) -> None:
+        for op in ops:
+            missing = [name for name in (*op.inputs, *op.outputs) if name not in self.tensors]
+            missing += [name for name in op.weights if name not in self.weights]
+            if missing:
+                raise InputError(f"op {op.name!r} uses {some(missing)}, which the graph does not have")
+            for amount in (op.state_bytes, op.flops, op.seconds, op.backward_seconds, op.host_seconds):
+                _check_amount("op", op.name, amount)
+        for tensor in self.tensors.values():
+            _check_amount("tensor", tensor.name, tensor.nbytes)
+            _check_amount("tensor", tensor.name, tensor.copy_seconds)
+        for name, nbytes in self.weights.items():
+            _check_amount("weight", name, nbytes)
+
+    def __len__(self) -> int:
+        return len(self.ops)
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.name!r}: {len(self)} ops, {len(self.tensors)} tensors>"
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self.weights.values())
+
+    @cached_property
+    def arrays(self) -> "GraphArrays":
+        from placement.graphs.arrays import build_arrays
+
+        return build_arrays(self)
+
+    @cached_property
+    def digests(self) -> Mapping[str, str]:
+        """A short hash of each op's type, wiring and sizes; weight values and times are left out."""
+
+        def digest(op: Op) -> str:
+            sizes = [
+                [(name, int(self.tensors[name].nbytes)) for name in names]
+                for names in (op.inputs, op.outputs)
+            ]
+            text = repr((op.type, sizes, sorted(int(self.weights[name]) for name in op.weights)))
+            return hashlib.blake2s(text.encode(), digest_size=4).hexdigest()
+
+        return {op.name: digest(op) for op in self.ops}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(repr(sorted(self.digests.items())).encode()).hexdigest()[:32]
+
+    def to_networkx(self) -> "networkx.DiGraph":
+        from placement.graphs.convert import to_networkx
+
+        return to_networkx(self)
+
+    @staticmethod
+    def from_networkx(digraph: "networkx.DiGraph") -> "Graph":
+        from placement.graphs.convert import from_networkx
+
+        return from_networkx(digraph)
+
+    def to_pyg(self) -> Any:
+        from placement.graphs.convert import to_pyg
+
+        return to_pyg(self)
+
+
+def _check_distinct(kind: str, names: Sequence[str]) -> None:
+    if len(set(names)) < len(names):
+        repeated = [name for name, count in Counter(names).items() if count > 1]
+        raise InputError(f"{kind} names must be distinct, and {some(repeated)} repeat")
+
+
+def _check_amount(kind: str, name: str, amount: float | None) -> None:
+    if amount is not None and not 0 <= amount < math.inf:
+        raise InputError(f"{kind} {name!r} has a size or time of {amount}; it must be finite and at least 0")
+
+
+def _depth_first(ops: Sequence[Op], makers: Mapping[str, int], roots: Iterable[int]) -> list[int]:
+    """Each op after its producers. The stack is explicit, since graphs are deeper than Python's."""
+    unseen, on_path, done = 0, 1, 2
+    state = bytearray(len(ops))
+    order = []
+    for root in roots:
+        if state[root] != unseen:
+            continue
+        state[root] = on_path
+        path = [(root, iter(ops[root].inputs))]
+        while path:
+            position, inputs = path[-1]
+            for name in inputs:
+                maker = makers.get(name)
+                if maker is None or state[maker] == done:
+                    continue
+                if state[maker] == on_path:
+                    walked = [step for step, _ in path]
+                    cycle = [ops[step].name for step in reversed(walked[walked.index(maker) :])]
+                    raise InputError(f"the graph has a cycle through the ops {some(cycle, 10)}")
+                state[maker] = on_path
+                path.append((maker, iter(ops[maker].inputs)))
+                break
+            else:
+                state[position] = done
+                order.append(position)
+                path.pop()
+    return order

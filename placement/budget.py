@@ -1,0 +1,134 @@
+"""What a placer may spend, and the record of the best plans that it has scored."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from placement.envs.plan import Plan
+from placement.envs.problem import Problem
+from placement.envs.simulator import Schedule, Scores, evaluate, plan_from, plan_to_arrays, simulate
+from placement.graphs import progress
+from placement.graphs.errors import InputError
+from placement.graphs.text import format_seconds
+
+KEPT_CANDIDATES = 8
+
+
+class Placer(Protocol):
+    """Any callable from a problem and a budget to a plan: a heuristic, a search or a policy."""
+
+    def __call__(self, problem: Problem, budget: "Budget", /) -> Plan: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A scored placement. `plan` is set when its stages are not those that staging would give."""
+
+    seconds: float
+    excess_bytes: float
+    violations: int
+    devices: np.ndarray
+    order: np.ndarray
+    plan: Plan | None = None
+
+    @property
+    def feasible(self) -> bool:
+        return self.violations == 0 and self.excess_bytes == 0
+
+    @property
+    def rank(self) -> tuple[int, float, float]:
+        return self.violations, self.excess_bytes, self.seconds
+
+    def to_plan(self, problem: Problem) -> Plan:
+        return self.plan or plan_from(problem, self.devices, self.order)
+
+
+class Budget:
+    """Counts a search's simulator evaluations and time, and keeps its best few placements.
+
+    A placer scores through it and stops when it is `exhausted`. With neither limit set, a placer runs its
+    own default effort. With only `evaluations` set, its result must not depend on the clock.
+    """
+
+    def __init__(
+        self, problem: Problem, evaluations: int | None = None, seconds: float | None = None, seed: int = 0
+    ) -> None:
+        if evaluations is not None and evaluations < 1:
+            raise InputError(f"the budget must be at least 1 evaluation, not {evaluations}")
+        if seconds is not None and not seconds > 0:
+            raise InputError(f"seconds must be above 0, not {seconds}")
+        if seed < 0:
+            raise InputError(f"the seed must be 0 or more, not {seed}")
+        self.problem = problem
+        self.evaluations = evaluations
+        self.seconds = seconds
+        self.seed = seed
+        self.spent = 0
+        self.candidates: list[Candidate] = []  # the best first
+        evaluate(problem, np.zeros(len(problem.graph), np.int32), np.arange(len(problem.graph)))  # compiles
+        self._started = time.perf_counter()
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._started
+
+    @property
+    def evaluations_left(self) -> float:
+        return math.inf if self.evaluations is None else max(0, self.evaluations - self.spent)
+
+    @property
+    def seconds_left(self) -> float:
+        return math.inf if self.seconds is None else max(0.0, self.seconds - self.elapsed)
+
+    @property
+    def exhausted(self) -> bool:
+        return self.evaluations_left == 0 or self.seconds_left == 0
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Loading, compiling and measuring are not search time."""
+        before = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._started += time.perf_counter() - before
+
+    def evaluate(self, devices: np.ndarray, orders: np.ndarray | None = None) -> Scores:
+        """Score a batch of placements, as `placement.evaluate` does, and count each."""
+        scores = evaluate(self.problem, devices, orders)
+        devices = np.atleast_2d(devices)
+        orders = np.atleast_2d(np.arange(devices.shape[1]) if orders is None else orders)
+        self.spent += len(devices)
+        for row in np.lexsort((scores.seconds, scores.excess_bytes, scores.violations))[:KEPT_CANDIDATES]:
+            figures = float(scores.seconds[row]), float(scores.excess_bytes[row]), int(scores.violations[row])
+            placed = devices[row].astype(np.int32), orders[row % len(orders)].astype(np.int32)
+            self.keep(Candidate(*figures, *placed))
+        return scores
+
+    def simulate(self, plan: Plan) -> Schedule:
+        """Score one plan with its own stages, and count it."""
+        schedule = simulate(self.problem, plan)
+        self.spent += 1
+        over = int((np.array(list(schedule.peak_memory.values())) > self.problem.tables.capacity).sum())
+        figures = schedule.seconds, schedule.excess_bytes, len(schedule.violations) - over
+        self.keep(Candidate(*figures, *plan_to_arrays(self.problem, plan), schedule.plan))
+        return schedule
+
+    def keep(self, candidate: Candidate) -> None:
+        """Record a placement that was scored already. Of those with the same devices, the best stays."""
+        twins = [other for other in self.candidates if np.array_equal(other.devices, candidate.devices)]
+        if not twins or candidate.rank < twins[0].rank:
+            others = [other for other in self.candidates if other not in twins]
+            self.candidates = sorted([*others, candidate], key=lambda kept: kept.rank)[:KEPT_CANDIDATES]
+        best = self.candidates[0]
+        found = f"best {format_seconds(best.seconds)} predicted" if best.feasible else "nothing fits yet"
+        progress.report(f"searching: {self.spent:,} evaluations, {found}")
+
+    def best_plan(self) -> Plan:
+        """The best plan scored so far; if none keeps the limits, the one that comes closest."""
+        return self.candidates[0].to_plan(self.problem)

@@ -1,0 +1,62 @@
+"""From parsed arguments to the problem and plan that they name."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from placement.graphs import progress
+from placement.graphs.files import naming
+
+if TYPE_CHECKING:
+    from placement.envs.cluster import Cluster
+    from placement.envs.plan import Plan
+    from placement.envs.problem import Problem
+    from placement.graphs.graph import Graph
+
+
+def _problem(graph: "Graph", cluster: "Cluster | None", profile: str | None, objective: str) -> "Problem":
+    from placement.cli.terminal import note
+    from placement.envs.problem import Problem
+
+    costs = None
+    if profile is not None:
+        from placement.envs.profiling import load_profile
+
+        cluster, costs = load_profile(profile, graph, cluster)
+    problem = Problem(graph, cluster, costs=costs, objective=objective)
+    for remark in problem.notes:
+        note(f"note: {remark}")
+    return problem
+
+
+def load_problem(args: argparse.Namespace, model: str) -> "Problem":
+    """For a command with options.add_model and add_cluster."""
+    from placement.envs.cluster_file import load_cluster
+    from placement.graphs.load import load_graph
+
+    cluster = None if args.cluster is None else load_cluster(args.cluster)
+    progress.report(f"loading {model}")
+    graph = load_graph(model, dims=dict(args.dim))
+    return _problem(graph, cluster, args.profile, getattr(args, "objective", None) or "latency")
+
+
+def load_graph_and_plan(args: argparse.Namespace) -> tuple["Graph", "Cluster", "Plan"]:
+    """For a command with options.add_plan. Flags win over what the plan remembers. Nothing is profiled."""
+    from placement.envs.cluster_file import load_cluster
+    from placement.envs.plan import load_plan
+    from placement.envs.problem import default_cluster
+    from placement.graphs.load import load_graph
+
+    plan = load_plan(args.plan)
+    cluster = plan.cluster if args.cluster is None else load_cluster(args.cluster)
+    progress.report(f"loading {args.model}")
+    graph = load_graph(args.model, dims=dict(args.dim), default_dims=plan.shapes)
+    with naming(args.plan):
+        plan.check_model(graph)
+    cluster = cluster or default_cluster(graph)
+    with naming(args.plan):
+        return graph, cluster, plan.checked(graph, cluster)
+
+
+def load_problem_and_plan(args: argparse.Namespace) -> tuple["Problem", "Plan"]:
+    graph, cluster, plan = load_graph_and_plan(args)
+    return _problem(graph, cluster, args.profile, getattr(args, "objective", None) or plan.objective), plan

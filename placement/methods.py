@@ -1,0 +1,28 @@
+"""The placement methods by name. Each loads on first use."""
+
+import pkgutil
+from typing import TYPE_CHECKING
+
+from placement.graphs.errors import InputError, unknown
+
+if TYPE_CHECKING:
+    from placement.budget import Placer
+
+METHODS = {
+    "auto": "placement.placers.auto:auto",
+    "single": "placement.placers.baselines:single",
+    "random": "placement.placers.baselines:random",
+    "heft": "placement.placers.list_scheduling:heft",
+    "cpop": "placement.placers.list_scheduling:cpop",
+    "etf": "placement.placers.list_scheduling:etf",
+    "metis": "placement.placers.metis:metis",
+    "contiguous": "placement.placers.contiguous:contiguous",
+    "anneal": "placement.placers.annealing:anneal",
+    "exact": "placement.placers.exact:exact",
+}
+
+
+def find_placer(method: str) -> "Placer":
+    if method not in METHODS:
+        raise InputError(unknown("method", method, METHODS))
+    return pkgutil.resolve_name(METHODS[method])

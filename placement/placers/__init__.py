@@ -1,0 +1,1 @@
+"""The classical placers: heuristics, search and an exact solver."""
