@@ -1,0 +1,60 @@
+"""Every use of JAX's private names, in one place.
+
+JAX has no hook between lowering and compiling. Telling signatures apart in Python would cost time for each
+array of each call, so the drop-in is JAX's own C++ dispatcher with another function for its cache misses.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+
+def dispatcher(default: Any, choose: Callable[..., Any]) -> Any:
+    """Like the jitted function `default`, but each new signature goes to the one that `choose` returns."""
+    from jax._src import tree_util
+    from jax._src.interpreters import pxla
+    from jax._src.lib import _jax
+
+    function, info = default._fun, default._jit_info
+    if not hasattr(default, "_cache_miss"):
+        raise AttributeError("jitted functions have no _cache_miss")
+    compiles_alone()  # if JAX has changed, fail now rather than in a call
+
+    def cache_miss(*args: Any, **kwargs: Any) -> Any:
+        return choose(args, kwargs)._cache_miss(*args, **kwargs)
+
+    dispatch: Any = _jax.pjit(
+        str(getattr(function, "__name__", "function")),
+        function,
+        cache_miss,
+        info.static_argnums,
+        info.static_argnames,
+        pxla.JitGlobalCppCacheKeys(),
+        tree_util.dispatch_registry,
+        pxla.cc_shard_arg,
+        _jax.PjitFunctionCache(capacity=4096),
+    )
+    dispatch = wraps(function)(dispatch)
+    dispatch._fun, dispatch._jit_info = function, info
+    return dispatch
+
+
+def compiles_alone() -> bool:
+    """False inside `grad`, `vmap` or another `jit`, where a call is only part of a program."""
+    from jax._src import config, core
+
+    return bool(core.trace_state_clean()) and not config.disable_jit.value
+
+
+def computation(lowered: Any) -> Any:
+    """An object that JAX gives again for every lowering of the same signature."""
+    return lowered._lowering
+
+
+def first_device(lowered: Any) -> Any:
+    return lowered._lowering._device_list[0]
+
+
+def kept_inputs(lowered: Any) -> list[int]:
+    """Which leaves of the arguments the program reads. JAX drops the others from its signature."""
+    return sorted(lowered._lowering.compile_args["kept_var_idx"])

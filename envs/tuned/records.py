@@ -1,0 +1,47 @@
+"""Turning stored JSON into checked dataclasses."""
+
+import dataclasses
+import math
+import typing
+from typing import Any, TypeVar
+
+from placement.graphs.errors import InputError
+
+Record = TypeVar("Record")
+
+
+def from_json(kind: type[Record], value: Any, where: str = "the record") -> Record:
+    """Build `kind` from parsed JSON, checking every field against its annotation. Extra keys are ignored."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    built: Any = value
+    if dataclasses.is_dataclass(kind):
+        built = _dataclass(kind, _expect(dict, value, where), where)
+    elif origin is dict:
+        items = _expect(dict, value, where).items()
+        built = {key: from_json(arguments[1], item, f'"{key}"') for key, item in items}
+    elif origin in (list, tuple):
+        built = origin(from_json(arguments[0], item, where) for item in _expect(list, value, where))
+    elif origin is typing.Literal:
+        if value not in arguments:
+            raise InputError(f"{where} cannot be {value!r}")
+    else:
+        _expect(int | float if kind is float else kind, value, where)
+    return typing.cast(Record, built)
+
+
+def _dataclass(kind: Any, document: dict[str, Any], where: str) -> Any:
+    values = {}
+    for field in dataclasses.fields(kind):
+        if field.name in document:
+            values[field.name] = from_json(
+                typing.cast(type, field.type), document[field.name], f'"{field.name}"'
+            )
+        elif field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
+            raise InputError(f'{where} lacks "{field.name}"')
+    return kind(**values)
+
+
+def _expect(kind: Any, value: Any, where: str) -> Any:
+    if not isinstance(value, kind) or (isinstance(value, float) and not math.isfinite(value)):
+        raise InputError(f"{where} cannot be {value!r:.60}")
+    return value

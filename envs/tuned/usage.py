@@ -1,0 +1,103 @@
+"""What a job says about itself: for each program, its calls, its time, and whether an entry was applied."""
+
+import atexit
+import json
+import os
+import secrets
+import statistics
+import threading
+import time
+import warnings
+from collections import deque
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from placement.envs.tuned.identity import FINGERPRINT
+from placement.envs.tuned.records import from_json
+from placement.graphs.errors import InputError
+from placement.graphs.files import check_version, naming, read_json, write_atomically
+
+VERSION = 1
+SAVE_EVERY_SECONDS = 30
+
+Delivery = Literal["applied", "missed", "failed"]
+
+
+@dataclass(frozen=True)
+class Use:
+    name: str
+    program: str
+    hardware: str
+    compiler: str
+    delivery: Delivery
+    speedup: float  # of the entry that was applied, or 1
+    calls: int = 0
+    seconds: float = 0.0  # calls times the median of the timed ones
+
+    def __post_init__(self) -> None:
+        if not FINGERPRINT.fullmatch(self.program):  # it becomes part of file names
+            raise InputError(f"{self.program!r} is not a program's fingerprint")
+
+
+@dataclass
+class Meter:
+    use: Use
+    calls: int = 0
+    timings: deque[float] = field(default_factory=lambda: deque(maxlen=256))
+
+    def reading(self) -> Use:
+        seconds = self.calls * statistics.median(list(self.timings) or [0.0])
+        return replace(self.use, calls=self.calls, seconds=seconds)
+
+
+class Job:
+    """This process's record in a folder. It has a file of its own, so jobs never wait for each other."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.meters: list[Meter] = []
+        self._name = secrets.token_hex(6)
+        self._saved = time.monotonic()
+        self._saving = threading.Lock()
+        atexit.register(self.save)
+
+    def save_if_due(self) -> None:
+        if time.monotonic() - self._saved > SAVE_EVERY_SECONDS:
+            self.save()
+
+    def save(self) -> None:
+        self._saved = time.monotonic()
+        if not self.meters:
+            return
+        path = self.folder / "jobs" / f"{self._name}-{os.getpid()}.json"
+        try:
+            with self._saving, naming(path):
+                uses = [asdict(meter.reading()) for meter in self.meters]
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(path, json.dumps({"version": VERSION, "uses": uses}, indent=1) + "\n")
+        except InputError as error:  # a full disk must not stop the job
+            warnings.warn(f"the tuning record was not saved: {error}", stacklevel=2)
+
+
+_jobs: dict[Path, Job] = {}
+
+
+def job_in(folder: Path) -> Job:
+    folder = folder.absolute()
+    if folder not in _jobs:
+        _jobs[folder] = Job(folder)
+    return _jobs[folder]
+
+
+def save_records() -> None:
+    """Write this process's records now. That also happens every 30 s and at a normal exit."""
+    for job in list(_jobs.values()):
+        job.save()
+
+
+def read_job(path: Path) -> list[Use]:
+    document = read_json(path)
+    with naming(path):
+        check_version(document.get("version"), VERSION, "job record")
+        return from_json(list[Use], document.get("uses"), '"uses"')
