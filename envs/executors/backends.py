@@ -1,0 +1,67 @@
+"""The back ends, by the name that `Device.backend` gives."""
+
+import importlib
+import importlib.util
+from typing import cast
+
+from placement.envs.cluster import Cluster
+from placement.envs.executors.interface import Backend, Executor
+from placement.envs.plan import Plan, Stage
+from placement.graphs.errors import InputError, import_extra, some, unknown
+from placement.graphs.graph import Graph
+
+BACKENDS = {
+    "openvino": "placement.envs.executors.openvino_backend",
+    "onnxruntime": "placement.envs.executors.onnxruntime_backend",
+}
+
+
+def _module(name: str) -> Backend:
+    return cast(Backend, importlib.import_module(BACKENDS[name]))
+
+
+def installed_backends(graph: Graph | None = None) -> dict[str, Backend]:
+    """Those whose library is there and, given a graph, that run its format."""
+    backends = {name: _module(name) for name in BACKENDS}
+    return {
+        name: backend
+        for name, backend in backends.items()
+        if (graph is None or graph.source.format in backend.FORMATS) and _installed(backend.LIBRARY)
+    }
+
+
+def _installed(library: str) -> bool:
+    try:
+        return importlib.util.find_spec(library) is not None
+    except (ImportError, ValueError):
+        return False
+
+
+def find_backend(name: str | None, graph: Graph | None = None) -> Backend:
+    """Raises InputError if it is unknown, is not installed, or cannot run the graph's format."""
+    if name is None or name not in BACKENDS:
+        raise InputError(unknown("backend", name, BACKENDS))
+    backend = _module(name)
+    if graph is not None:
+        if graph.source.model is None:
+            raise InputError(f"{graph.name} holds costs and no model to run")
+        if graph.source.format not in backend.FORMATS:
+            raise InputError(f"the {name} backend cannot run {graph.name}, a {graph.source.format} model")
+    if not _installed(backend.LIBRARY):
+        import_extra(backend.LIBRARY, name)
+    return backend
+
+
+def make_executor(graph: Graph, cluster: Cluster) -> Executor:
+    """The executor for the cluster's real devices. Back ends that share a model format share an executor."""
+    backends = [find_backend(d.backend, graph) for d in cluster.devices if d.backend is not None]
+    if not backends:
+        raise InputError(
+            f"the devices {some(cluster.names)} are described and have no backend, so nothing can run on "
+            "them; `placement simulate` predicts such a plan"
+        )
+    return backends[0].make_executor(graph, cluster)
+
+
+def unsplit_plan(graph: Graph, device: str, objective: str = "latency") -> Plan:
+    return Plan([Stage(device, tuple(graph.position))], objective=objective)

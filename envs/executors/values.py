@@ -1,0 +1,125 @@
+"""Inputs to run a model on, and whether two runs gave the same outputs."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from placement.graphs.errors import InputError, some
+from placement.graphs.files import PathLike, naming
+from placement.graphs.graph import Graph, Tensor
+
+# The error allowed, as a share of an output's largest magnitude, by the coarsest precision in use.
+TOLERANCES = {"f64": 1e-6, "f32": 1e-3, "tf32": 1e-2, "f16": 2e-2, "bf16": 6e-2}
+_PRECISION_OF = {"float64": "f64", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+SMALLEST_SCALE = 1e-6
+
+
+def numpy_type(tensor: Tensor) -> np.dtype:
+    import ml_dtypes  # noqa: F401 (teaches NumPy the names of bfloat16 and the 8-bit floats)
+
+    try:
+        return np.dtype({"string": "object", "str": "object"}.get(tensor.dtype, tensor.dtype))
+    except TypeError:
+        raise InputError(f"{tensor.name!r} has the type {tensor.dtype!r}, which is not an array") from None
+
+
+def random_inputs(graph: Graph, seed: int = 0) -> dict[str, np.ndarray]:
+    """Normal floats. Integers are 0 or 1, which any table can look up; masks and lone integers are 1."""
+    rng = np.random.default_rng(seed)
+
+    def make(tensor: Tensor) -> np.ndarray:
+        dtype, shape = numpy_type(tensor), tensor.shape or ()
+        if dtype.kind == "O":
+            return np.full(shape, "a", dtype)
+        if "mask" in tensor.name.lower() or (dtype.kind in "iub" and math.prod(shape) == 1):
+            return np.ones(shape, dtype)
+        values = rng.integers(2, size=shape) if dtype.kind in "iub" else rng.standard_normal(shape)
+        return np.array(values, dtype)
+
+    return {name: make(graph.tensors[name]) for name in graph.inputs}
+
+
+def check_inputs(graph: Graph, given: Mapping[str, object]) -> dict[str, np.ndarray]:
+    """The graph's inputs as contiguous arrays of its types. Another shape is refused by name."""
+    if missing := [name for name in graph.inputs if name not in given]:
+        raise InputError(f"the inputs {some(missing)} are missing; given are {some(given) or 'none'}")
+    arrays = {}
+    for name in graph.inputs:
+        tensor, array = graph.tensors[name], np.asarray(given[name])
+        if tensor.shape is not None and array.shape != tensor.shape:
+            fixed = ", ".join(f"{dim}={size}" for dim, size in graph.source.dims.items())
+            raise InputError(
+                f"input {name!r} has the shape {list(array.shape)}, and the plan is for {list(tensor.shape)}"
+                + (f" ({fixed}); give other sizes with --dim" if fixed else "")
+            )
+        dtype = numpy_type(tensor)
+        whole = array.dtype.kind in "iub" and dtype.kind in "iub"
+        if not (whole or np.can_cast(array.dtype, dtype, "same_kind")):
+            raise InputError(f"input {name!r} holds {array.dtype}, and the model needs {dtype}")
+        arrays[name] = np.require(array, dtype, "CAW")
+        if whole and array.dtype != dtype and not np.array_equal(arrays[name], array):
+            raise InputError(f"input {name!r} has values that do not fit the model's {dtype}")
+    return arrays
+
+
+def load_inputs(path: PathLike, graph: Graph) -> dict[str, np.ndarray]:
+    """Read an .npz file that holds an array for each of the graph's inputs, by name."""
+    with naming(path), open(path, "rb") as file:
+        if not zipfile.is_zipfile(file):
+            raise InputError("not an .npz file; write one with numpy.savez(path, NAME=array, ...)")
+        file.seek(0)
+        try:
+            with np.load(file, allow_pickle=False) as archive:
+                given = {name: archive[name] for name in archive.files}
+        except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+            raise InputError(f"cannot be read as plain arrays: {error}") from None
+        if extra := [name for name in given if name not in graph.inputs]:
+            raise InputError(f"the model has no inputs {some(extra)}; it has {some(graph.inputs, 20)}")
+        return check_inputs(graph, given)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    errors: Mapping[str, float]  # by output: the largest difference, as a share of its largest magnitude
+    tolerance: float
+
+    @property
+    def mismatched(self) -> list[str]:
+        return [name for name, error in self.errors.items() if not error <= self.tolerance]
+
+    @property
+    def matches(self) -> bool:
+        return not self.mismatched
+
+    @property
+    def largest_error(self) -> float:
+        return max(self.errors.values(), default=0.0)
+
+
+def compare_outputs(
+    found: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], precisions: Iterable[str] = ()
+) -> Comparison:
+    """Floats may differ by what the coarsest precision in use allows; all else must be equal."""
+    stored = [_PRECISION_OF.get(array.dtype.name, "f32") for array in expected.values()]
+    tolerance = max(TOLERANCES.get(name, TOLERANCES["f32"]) for name in ("f32", *precisions, *stored))
+    errors = {name: _error(found[name], expected[name]) if name in found else math.inf for name in expected}
+    return Comparison(errors, tolerance)
+
+
+def _error(found: np.ndarray, expected: np.ndarray) -> float:
+    if found.shape != expected.shape:
+        return math.inf
+    if expected.dtype.kind in "iubOSU":
+        return 0.0 if np.array_equal(found, expected) else math.inf
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    found, expected = found.astype(wide), expected.astype(wide)
+    finite = np.isfinite(expected)
+    if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
+        return math.inf
+    difference = np.abs(found[finite] - expected[finite]).max(initial=0.0)
+    scale = np.abs(expected[finite]).max(initial=SMALLEST_SCALE)
+    return float(difference / scale) if np.isfinite(difference) else math.inf
