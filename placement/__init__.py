@@ -33,6 +33,7 @@ _HOMES = {
     "Op": "placement.graphs.graph",
     "Tensor": "placement.graphs.graph",
     "place": "placement.api",
+    "load_policy": "placement.policy_file",
     "InfeasibleError": "placement.graphs.errors",
     "InputError": "placement.graphs.errors",
     "PlacementError": "placement.graphs.errors",
