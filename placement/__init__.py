@@ -32,6 +32,7 @@ _HOMES = {
     "Graph": "placement.graphs.graph",
     "Op": "placement.graphs.graph",
     "Tensor": "placement.graphs.graph",
+    "load_graph": "placement.graphs.load",
     "place": "placement.api",
     "load_policy": "placement.policy_file",
     "InfeasibleError": "placement.graphs.errors",

@@ -1,0 +1,83 @@
+"""From a file's nodes to ops: weights, the chains that prepare them and shape arithmetic join their users."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from placement.graphs.errors import some
+from placement.graphs.graph import Graph, Op, Source, Tensor
+
+# A constant made from more weights than this counts as its own result, which keeps long chains linear.
+MAX_SOURCES = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    op: Op  # with every input, constants included
+    pure: bool = True  # constant inputs give a constant result
+    reads_shape: bool = False  # reads only a shape, and that shape is known
+    body_bytes: int = 0  # weights inside its subgraphs
+
+
+def distinct_names(wishes: Sequence[tuple[str, str]]) -> list[str]:
+    """For each (name, fallback): the name, unless it is empty or repeated."""
+    counts = Counter(name for name, _ in wishes)
+    taken = {name for name, count in counts.items() if name and count == 1}
+    names = [name if name in taken else "" for name, _ in wishes]
+    tries: Counter[str] = Counter()
+    for index in sorted((i for i, name in enumerate(names) if not name), key=lambda i: wishes[i][1]):
+        name = fallback = wishes[index][1]
+        while name in taken:
+            tries[fallback] += 1
+            name = f"{fallback}_{tries[fallback] + 1}"
+        taken.add(name)
+        names[index] = name
+    return names
+
+
+def fold(
+    nodes: Iterable[Node],
+    tensors: Mapping[str, Tensor],
+    *,
+    stored: Iterable[str],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    name: str,
+    source: Source,
+) -> Graph:
+    """`nodes` are in topological order. `tensors` describes every value, the `stored` weights too."""
+    sources = {weight: (weight,) for weight in stored}  # each constant -> the weights that it is made from
+    results = set(outputs)
+    ops, weights = [], {}
+    for node in nodes:
+        op = node.op
+        constant = node.reads_shape or (node.pure and all(x in sources for x in op.inputs))
+        used = tuple(dict.fromkeys(weight for x in op.inputs for weight in sources.get(x, ())))
+        if constant and results.isdisjoint(op.outputs):
+            if node.reads_shape:
+                sources.update(dict.fromkeys(op.outputs, ()))
+            elif node.body_bytes or len(used) > MAX_SOURCES or _generates(op, tensors):
+                sources.update({made: (made,) for made in op.outputs})
+            else:
+                sources.update(dict.fromkeys(op.outputs, used))
+            continue
+        weights.update({weight: tensors[weight].nbytes for weight in used})
+        if node.body_bytes:
+            used += (body := f"{op.name} (subgraphs)",)
+            weights[body] = node.body_bytes
+        ops.append(replace(op, inputs=tuple(x for x in op.inputs if x not in sources), weights=used))
+
+    made = sorted(x for op in ops for x in op.outputs)
+    if guessed := [x for x in made if tensors[x].shape is None]:
+        remark = f"the sizes of tensors {some(guessed, 3)} are not known before a run, and are guessed"
+        source = replace(source, notes=(*source.notes, remark))
+    flowing = (tensors[x] for x in (*inputs, *made))
+    weights = dict(sorted(weights.items()))
+    return Graph(ops, flowing, weights=weights, outputs=outputs, name=name, source=source, canonical=True)
+
+
+def _generates(op: Op, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether it makes more values than it reads, as ConstantOfShape does. Then its result is the weight."""
+    read, made = (sum(math.prod(tensors[x].shape or ()) for x in side) for side in (op.inputs, op.outputs))
+    return made > read
