@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from placement.envs.workers import usable_cores
+from placement.envs.threads import core_count
 
 FINGERPRINT = re.compile(r"[0-9a-f]{20}")
 LARGEST_HASHED_CONSTANT = 256  # elements
@@ -78,4 +78,4 @@ def _processor() -> str:
     model = "-".join([platform.machine(), *facts.values()])
     threads = (psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or 1)
     nodes = len(list(Path("/sys/devices/system/node").glob("node[0-9]*"))) or 1
-    return f"{name} {model}, cores={usable_cores()}, threads-per-core={threads}, numa-nodes={nodes}".strip()
+    return f"{name} {model}, cores={core_count()}, threads-per-core={threads}, numa-nodes={nodes}".strip()

@@ -1,6 +1,6 @@
 """Worker processes, on this machine or a Ray cluster, for work that may crash or hang or must be timed."""
 
 from placement.envs.workers.outcome import Outcome
-from placement.envs.workers.pool import Pool, usable_cores
+from placement.envs.workers.pool import Pool
 
-__all__ = ["Outcome", "Pool", "usable_cores"]
+__all__ = ["Outcome", "Pool"]

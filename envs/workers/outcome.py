@@ -10,7 +10,7 @@ import cloudpickle
 
 from placement.graphs.errors import PlacementError
 
-Status = Literal["ok", "error", "crash", "timeout"]
+Status = Literal["ok", "error", "crash", "timeout", "lost"]  # only a Ray worker can be lost
 
 POLL_SECONDS = 0.25
 
@@ -62,8 +62,8 @@ def perform(call: bytes) -> bytes:
         return bytes(cloudpickle.dumps(outcome))
 
 
-def unpack(reply: bytes) -> Outcome:
-    outcome: Outcome = cloudpickle.loads(reply)
+def unpack(reply: bytes | Outcome) -> Outcome:
+    outcome: Outcome = cloudpickle.loads(reply) if isinstance(reply, bytes) else reply
     return outcome
 
 

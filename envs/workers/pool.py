@@ -1,14 +1,14 @@
 """The pool: a queue of tasks, and one thread for each worker that feeds it and replaces it when it dies."""
 
-import os
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Protocol, Self
 
+from placement.envs.threads import core_count
+from placement.envs.workers import ray_nodes
 from placement.envs.workers.holds import holding
 from placement.envs.workers.outcome import Outcome, pack
 from placement.envs.workers.process import ProcessWorker
@@ -18,10 +18,10 @@ from placement.graphs.errors import InputError, PlacementError
 class Worker(Protocol):
     machine: str
 
-    def call(self, call: bytes, timeout: float | None) -> Outcome: ...
+    def call(self, call: bytes, timeout: float | None, hold: str | None) -> Outcome: ...
 
     def kill(self) -> None:
-        """End the worker, from any thread. A call in progress returns as a crash."""
+        """End the worker, from any thread. A call in progress returns as a failure."""
 
     def close(self) -> None: ...
 
@@ -35,10 +35,6 @@ class _Task:
     future: Future[Outcome]
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class Pool:
     """Run functions in other processes, and get each failure back as an `Outcome`.
 
@@ -46,7 +42,8 @@ class Pool:
     module (`functools.cache`, say) serves that worker's later tasks. They die with this process.
 
     `workers` defaults to the usable cores. `env` is added to their environment. With `ray`, the address of
-    a running cluster, they are Ray actors that each reserve `resources`, such as {"GPU": 1}.
+    a running cluster, they are spread over its nodes and each reserves `resources`, such as {"GPU": 1}. A
+    task whose Ray worker is taken away, as when its node goes down, runs once more on another.
     """
 
     def __init__(
@@ -59,8 +56,11 @@ class Pool:
     ) -> None:
         if workers is not None and workers < 1:
             raise InputError(f"a pool needs 1 worker or more, not {workers}")
-        self._start: Callable[[], Worker] = partial(ProcessWorker, env or {})
-        self.size = workers or usable_cores()
+        self._on_ray, self._env, self._resources = ray is not None, env or {}, resources or {}
+        if ray is not None:
+            ray_nodes.connect(ray)
+        room = len(ray_nodes.seats(self._resources)) if self._on_ray else core_count()
+        self.size = workers or room
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._workers: dict[int, Worker] = {}
         self._closed = False
@@ -81,8 +81,8 @@ class Pool:
         """Queue `function(*args)`.
 
         `timeout` counts the seconds from the task's own start. `hold` names a device that the task has to
-        itself on its machine; "cpu" keeps out every other task of every pool of this process. `fresh` asks
-        for a process that has run nothing yet.
+        itself on its machine; "cpu" keeps out every other task of every pool of this process, and on Ray
+        every other job's too. `fresh` asks for a process that has run nothing yet.
         """
         if self._closed:
             raise PlacementError("the pool is closed")
@@ -121,7 +121,10 @@ class Pool:
                 task.future.cancel()
             if task.future.set_running_or_notify_cancel():
                 try:
-                    task.future.set_result(self._attempt(slot, task))
+                    outcome = self._attempt(slot, task)
+                    if outcome.status == "lost" and not self._closed:  # no fault of the task's
+                        outcome = self._attempt(slot, task)
+                    task.future.set_result(outcome)
                 except Exception as error:  # no worker could start, or its answer cannot be read here
                     task.future.set_exception(error)
         self._retire(slot)
@@ -130,15 +133,20 @@ class Pool:
         if task.fresh:
             self._retire(slot)
         if slot not in self._workers:
-            self._workers[slot] = self._start()
+            self._workers[slot] = self._start(slot)
         worker = self._workers[slot]
         with holding(worker.machine, task.hold):
             if self._closed:
                 worker.kill()
-            outcome = worker.call(task.call, task.timeout)
-            if outcome.status in ("crash", "timeout"):
+            outcome = worker.call(task.call, task.timeout, task.hold)
+            if outcome.status in ("crash", "timeout", "lost"):
                 self._retire(slot)
         return outcome
+
+    def _start(self, slot: int) -> Worker:
+        if self._on_ray:
+            return ray_nodes.RayWorker(self._env, self._resources, slot)
+        return ProcessWorker(self._env)
 
     def _retire(self, slot: int) -> None:
         if slot in self._workers:

@@ -53,11 +53,15 @@ class ProcessWorker:
             env={**os.environ, **env},
         )
 
-    def call(self, call: bytes, timeout: float | None) -> Outcome:
+    def call(self, call: bytes, timeout: float | None, hold: str | None) -> Outcome:
+        return unpack(self.exchange(call, timeout))
+
+    def exchange(self, call: bytes, timeout: float | None) -> bytes | Outcome:
+        """The packed reply, or what happened in its place."""
         replies: list[bytes | None] = []
         answered = threading.Event()
 
-        def exchange() -> None:
+        def converse() -> None:
             assert self._process.stdin and self._process.stdout
             try:
                 _send(self._process.stdin, call)
@@ -68,12 +72,12 @@ class ProcessWorker:
                 answered.set()
 
         self._output.truncate(0)
-        threading.Thread(target=exchange, daemon=True).start()
+        threading.Thread(target=converse, daemon=True).start()
         if not wait_until(answered.wait, timeout):
             self.kill()
             return timed_out(timeout, self._last_output())
         if replies and replies[0] is not None:
-            return unpack(replies[0])
+            return replies[0]
         return Outcome("crash", error=f"the worker {self._ending()}", details=self._last_output())
 
     def kill(self) -> None:

@@ -1,0 +1,82 @@
+"""What test_ray.py runs inside the namespace. It prints what it saw, as JSON."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import ray
+
+from placement import InputError
+from placement.envs.workers import Pool
+from tests.envs.workers.ray_cluster import two_nodes
+
+
+def raylet():
+    return next(process.pid for process in psutil.Process().parents() if process.name() == "raylet")
+
+
+def meet(name):
+    """Ends only when all three run at once."""
+    Path(f"{name}.here").touch()
+    while len(list(Path().glob("*.here"))) < 3:
+        time.sleep(0.05)
+    return raylet()
+
+
+def kill_actor_once():
+    if not Path("killed").exists():
+        Path("killed").touch()
+        os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(1000)
+    return "finished"
+
+
+def stay(name):
+    Path(f"{name}.started").touch()
+    while not Path(f"{name}.leave").exists():
+        time.sleep(0.05)
+
+
+def room_for_others(pool, name, hold):
+    """Whether another job gets a core of the second node while a task runs there."""
+    task = pool.submit(stay, name, hold=hold)
+    while not Path(f"{name}.started").exists():
+        time.sleep(0.05)
+    other = ray.util.placement_group([{"CPU": 1, "second": 0.1}])
+    during = other.wait(1 if hold else 300)
+    Path(f"{name}.leave").touch()
+    task.result().unwrap()
+    after = other.wait(300)
+    ray.util.remove_placement_group(other)
+    return [during, after]
+
+
+def refusal(**options):
+    try:
+        Pool(**options).close()
+    except InputError as error:
+        return str(error)
+
+
+def main():
+    seen = {"dead address": refusal(ray="127.0.0.1:9")}
+    with two_nodes() as cluster:
+        with Pool(ray=cluster.address) as pool:
+            seen["size"] = pool.size
+            seen["nodes"] = len({outcome.unwrap() for outcome in pool.map(meet, "abc", timeout=300)})
+        seen["no such resource"] = refusal(ray=cluster.address, resources={"GPU": 1})
+        with Pool(1, ray=cluster.address, env={"COLOUR": "red"}, resources={"second": 0.5}) as pool:
+            seen["env"] = pool.run(os.getenv, "COLOUR").value
+            seen["shared"] = room_for_others(pool, "shared", None)
+            seen["held"] = room_for_others(pool, "held", "cpu")
+            seen["killed"] = pool.run(kill_actor_once).value
+            seen["crash"] = pool.run(os.abort).status
+            seen["hang"] = pool.run(time.sleep, 1000, timeout=0.3).status
+    print(json.dumps(seen))
+
+
+if __name__ == "__main__":
+    main()
