@@ -13,6 +13,8 @@ from placement.graphs.graph import Graph
 BACKENDS = {
     "openvino": "placement.envs.executors.openvino_backend",
     "onnxruntime": "placement.envs.executors.onnxruntime_backend",
+    "jax": "placement.envs.executors.jax_backend",
+    "torch": "placement.envs.executors.torch_backend",
 }
 
 

@@ -1,0 +1,58 @@
+"""The `torch` back end: the targets "cpu", with `cores` if wished, and "cuda:N"."""
+
+import numpy as np
+
+from placement.envs.cluster import Cluster, Device
+from placement.envs.executors.interface import Executor
+from placement.graphs.graph import Graph
+from placement.graphs.programs import trace
+
+FORMATS = ("torch",)
+LIBRARY = "torch"
+
+
+def find_devices() -> list[Device]:
+    """The GPUs and the CPU; with no GPU, the whole CPU and its two halves."""
+    import torch
+
+    from placement.envs.executors.torch_stages import usable_cores
+
+    gpus = [
+        Device(
+            f"torch-cuda{n}",
+            backend="torch",
+            target=f"cuda:{n}",
+            memory=torch.cuda.get_device_properties(n).total_memory,
+        )
+        for n in range(torch.cuda.device_count())
+    ]
+    cores = usable_cores()
+    parts = {"torch-cpu": cores}
+    if not gpus and (half := len(cores) // 2):
+        parts |= {"torch-half0": cores[:half], "torch-half1": cores[half:]}
+    return gpus + [Device(name, backend="torch", target="cpu", cores=own) for name, own in parts.items()]
+
+
+def make_executor(graph: Graph, cluster: Cluster) -> Executor:
+    from placement.envs.executors.torch_stages import TorchExecutor
+
+    return TorchExecutor(graph, cluster)
+
+
+def time_ops(graph: Graph, device: Device) -> np.ndarray:
+    from placement.envs.executors.torch_stages import TorchSite
+    from placement.envs.executors.traced import time_each_op
+
+    site, host = TorchSite(device), TorchSite(Device("host", backend="torch", target="cpu"))
+    return site.call(lambda: time_each_op(graph, site, host))
+
+
+def probe_graph(elements: int) -> Graph:
+    import torch
+
+    def probe(x: torch.Tensor) -> torch.Tensor:
+        for _ in range(4):
+            x = x.abs().neg()
+        return x
+
+    return trace(probe, (torch.linspace(-1, 1, elements),), {})

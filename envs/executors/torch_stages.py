@@ -1,0 +1,186 @@
+"""Running a plan in PyTorch: a thread for each device runs its stages in order.
+
+Kernels release the GIL, so the devices overlap. `Tensor.to` orders a copy with both devices' streams.
+"""
+
+import contextlib
+import os
+import re
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from placement.envs.cluster import Cluster, Device
+from placement.envs.executors.interface import Runnable, Values
+from placement.envs.executors.traced import Boxes, Call, Site, Stages, Task
+from placement.envs.plan import Plan
+from placement.graphs.errors import InputError
+from placement.graphs.graph import Graph
+from placement.graphs.traced.program import Piece, Program
+
+Result = TypeVar("Result")
+
+
+def usable_cores() -> tuple[int, ...]:
+    if hasattr(os, "sched_getaffinity"):
+        return tuple(sorted(os.sched_getaffinity(0)))
+    return tuple(range(os.cpu_count() or 1))
+
+
+def _resolve(device: Device) -> torch.device:
+    if not (match := re.fullmatch(r"cpu|cuda(?::(\d{1,2}))?", (device.target or "cpu").lower())):
+        raise InputError(
+            f"device {device.name!r}: a PyTorch target is 'cpu' or 'cuda:N', not {device.target!r}"
+        )
+    if device.options:
+        raise InputError(f"device {device.name!r}: a PyTorch device takes no options")
+    if match[0] == "cpu":
+        return torch.device("cpu")
+    if (number := int(match[1] or 0)) >= (count := torch.cuda.device_count()):
+        raise InputError(f"device {device.name!r} is cuda:{number}, and PyTorch sees {count} GPUs here")
+    return torch.device("cuda", number)
+
+
+def _start_thread(cores: Sequence[int]) -> None:
+    torch.set_grad_enabled(False)
+    if cores:
+        torch.get_num_threads()  # else the first op would put this thread back to the process's count
+        torch.set_num_threads(len(cores))
+        with contextlib.suppress(AttributeError, OSError):  # pinning helps, and is not needed
+            os.sched_setaffinity(0, cores)
+
+
+class TorchSite(Site):
+    def __init__(self, device: Device) -> None:
+        self.name, self.device, self.cores = device.name, _resolve(device), device.cores
+        self.is_part_of_cpu = bool(self.cores) and not set(usable_cores()) <= set(self.cores)
+        self.precision = "f32" if self.device.type == "cpu" else "tf32"  # cuDNN's default for convolutions
+
+    @cached_property
+    def thread(self) -> ThreadPoolExecutor:
+        """It ends when this site is collected."""
+        before = torch.get_num_threads()
+        thread = ThreadPoolExecutor(1, f"placement-{self.name}")
+        thread.submit(_start_thread, self.cores if self.is_part_of_cpu else ()).result()
+        torch.set_num_threads(before)  # it is also the default for threads that start later
+        return thread
+
+    def call(self, work: Callable[[], Result]) -> Result:
+        if self.is_part_of_cpu:
+            return self.thread.submit(work).result()
+        with torch.no_grad():
+            return work()
+
+    def put(self, values: Sequence[Any]) -> list[Any]:
+        tensors = [_from_numpy(x) if isinstance(x, np.ndarray) else x for x in values]
+        return [x.to(self.device) if isinstance(x, torch.Tensor) else x for x in tensors]
+
+    def compile(self, piece: Piece) -> Call:
+        return partial(piece.run, self.device)
+
+    def wait(self, values: Sequence[Any]) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def keep(self, value: Any) -> Any:
+        return value.detach().clone()
+
+
+def _from_numpy(array: np.ndarray) -> torch.Tensor:
+    array = np.require(array, requirements="CW")
+    if array.dtype.name.startswith(("bfloat", "float8")):  # PyTorch does not know NumPy's versions of them
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+    return torch.from_numpy(array)
+
+
+def _to_numpy(value: Any) -> np.ndarray:
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    if (name := str(value.dtype).removeprefix("torch.")).startswith(("bfloat", "float8")):
+        import ml_dtypes
+
+        return value.float().numpy(force=True).astype(getattr(ml_dtypes, name))
+    return value.numpy(force=True)
+
+
+class _TorchRunnable(Runnable):
+    def to_numpy(self, outputs: Values) -> dict[str, np.ndarray]:
+        return {name: _to_numpy(value) for name, value in outputs.items()}
+
+
+class TorchStages(Stages, _TorchRunnable):
+    def __init__(self, program: Program, plan: Plan, sites: dict[str, TorchSite]) -> None:
+        super().__init__(program, plan, sites)
+        self._homes = [sites[stage.device] for stage in plan.stages]
+        self._awaited: list[list[int]] = []  # for each task, the earlier ones that must have ended
+        maker: dict[str, int] = {}
+        latest: dict[TorchSite, int] = {}
+        for i, (task, home) in enumerate(zip(self.tasks, self._homes, strict=True)):
+            sharing = [
+                turn for other, turn in latest.items() if other is home or {*other.cores} & {*home.cores}
+            ]
+            self._awaited.append(sorted({*sharing, *(maker[n] for n in task.piece.inputs if n in maker)}))
+            maker.update(dict.fromkeys(task.piece.outputs, i))
+            latest[home] = i
+        self._last = list(latest.values())
+
+    def launch(self, boxes: Boxes) -> Callable[[], None]:
+        def run(task: Task, awaited: list[Future[None]]) -> None:
+            for earlier in awaited:
+                earlier.result()  # a failure passes down to the last task of a device
+            task.run(boxes)
+
+        started: list[Future[None]] = []
+        for task, home, awaited in zip(self.tasks, self._homes, self._awaited, strict=True):
+            started.append(home.thread.submit(run, task, [started[i] for i in awaited]))
+
+        def wait() -> None:
+            for i in self._last:
+                started[i].result()
+                self._homes[i].wait(())
+
+        return wait
+
+
+class TorchWhole(_TorchRunnable):
+    """The user's module, run eagerly."""
+
+    def __init__(self, program: Program, site: TorchSite) -> None:
+        self._program, self._site, self.precisions = program, site, {site.name: site.precision}
+        self._turn = threading.Lock() if program.state else contextlib.nullcontext()
+        self.reset()
+
+    def reset(self) -> None:
+        self._run = self._program.original()
+
+    def __call__(self, inputs: Values, /) -> Values:
+        names = self._program.examples
+        given = dict(zip(names, self._site.put([inputs[name] for name in names]), strict=True))
+        with self._turn:
+            outputs: Values = self._site.call(lambda: self._run(given))
+        self._site.wait(())
+        return outputs
+
+
+class TorchExecutor:
+    def __init__(self, graph: Graph, cluster: Cluster) -> None:
+        self._program: Program = graph.source.model
+        self._program.check_runnable()
+        self.sites = {d.name: TorchSite(d) for d in cluster.devices if d.backend == "torch"}
+
+    def __call__(self, plan: Plan, /) -> Runnable:
+        """The module itself can run only where it lives. On another device its trace stands in for it."""
+        program, site = self._program, self.sites.get(plan.stages[0].device)
+        held = (*program.weights.values(), *program.state.values(), *program.examples.values())
+        if len(plan.stages) == 1 and site and all(tensor.device == site.device for tensor in held):
+            return TorchWhole(program, site)
+        return TorchStages(program, plan, self.sites)
+
+    def example_inputs(self, seed: int = 0) -> Values:
+        """The user's own."""
+        return self._program.examples

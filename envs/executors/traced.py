@@ -1,0 +1,210 @@
+"""What the JAX and PyTorch executors share: passing values between stages, state, and timing ops."""
+
+import statistics
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from placement.envs.executors.interface import Runnable, Values
+from placement.envs.plan import Plan
+from placement.graphs import progress
+from placement.graphs.errors import InputError, some
+from placement.graphs.graph import Graph
+from placement.graphs.traced.program import Piece, Program
+
+Call = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]  # (weights, inputs) -> outputs
+TIMED_SECONDS_AN_OP = 0.003
+
+
+class Site(ABC):
+    """One device, as its framework sees it."""
+
+    name: str
+    device: Any
+    precision = "f32"
+
+    @abstractmethod
+    def put(self, values: Sequence[Any]) -> list[Any]:
+        """The values on this device. Those that are here already are not copied."""
+
+    @abstractmethod
+    def compile(self, piece: Piece) -> Call: ...
+
+    @abstractmethod
+    def wait(self, values: Sequence[Any]) -> None: ...
+
+    def keep(self, value: Any) -> Any:
+        """A value to hold as state, which nothing outside can change."""
+        return value
+
+
+Boxes = dict[Site | None, dict[str, Any]]  # one request's values, by device; under None, its outputs
+
+
+@dataclass
+class Task:
+    """One stage, with where its values come from and go to."""
+
+    site: Site
+    piece: Piece
+    call: Call
+    weights: list[Any]
+    arrivals: list[str]  # inputs that no earlier stage has brought to this device
+    spent: list[str]  # inputs that no later stage of this device reads
+    routes: list[list[Site | None]]  # for each output
+
+    def run(self, boxes: Boxes) -> None:
+        box = boxes[self.site]
+        if self.arrivals:
+            box.update(zip(self.arrivals, self.site.put([box[name] for name in self.arrivals]), strict=True))
+        made = self.call(self.weights, [box[name] for name in self.piece.inputs])
+        for name in self.spent:
+            del box[name]
+        for name, value, places in zip(self.piece.outputs, made, self.routes, strict=True):
+            for place in places:
+                boxes[place][name] = value
+
+
+class Stages(Runnable):
+    """A plan of a traced program. Subclasses say how a request's tasks are started."""
+
+    def __init__(self, program: Program, plan: Plan, sites: Mapping[str, Site]) -> None:
+        if described := sorted({stage.device for stage in plan.stages} - sites.keys()):
+            raise InputError(f"the devices {some(described)} are described and have no backend to run on")
+        self.program = program
+        cuts = [(sites[stage.device], program.cut(stage.ops)) for stage in plan.stages]
+        self.sites = list(dict.fromkeys(site for site, _ in cuts))
+        self.precisions = {site.name: site.precision for site in self.sites}
+        self._readers: dict[str, list[Site]] = {}
+        for name, site in dict.fromkeys((name, site) for site, piece in cuts for name in piece.inputs):
+            self._readers.setdefault(name, []).append(site)
+        self.tasks = self._tasks(cuts)
+        self.hold(program.weights)
+        self._turn = threading.RLock()  # calls that change state, and the starts of all, go one at a time
+        self.reset()
+
+    def _tasks(self, cuts: Sequence[tuple[Site, Piece]]) -> list[Task]:
+        final = {*self.program.outputs, *self.program.updates.values()}
+        last = {(site, name): i for i, (site, piece) in enumerate(cuts) for name in piece.inputs}
+        here: set[tuple[Site, str]] = set()
+        tasks = []
+        for i, (site, piece) in enumerate(cuts):
+            arrivals = [name for name in piece.inputs if (site, name) not in here]
+            here.update((site, name) for name in (*piece.inputs, *piece.outputs))
+            spent = [name for name in piece.inputs if last[site, name] == i]
+            routes = [[*self._readers.get(name, ()), *[None] * (name in final)] for name in piece.outputs]
+            tasks.append(Task(site, piece, site.compile(piece), [], arrivals, spent, routes))
+        return tasks
+
+    def hold(self, weights: Mapping[str, Any]) -> None:
+        """Put these weights on the devices that use them, once on each."""
+        for site in self.sites:
+            tasks = [task for task in self.tasks if task.site is site]
+            names = list({name for task in tasks for name in task.piece.weights if name in weights})
+            held = dict(zip(names, site.put([weights[name] for name in names]), strict=True))
+            for task in tasks:
+                before = task.weights or [None] * len(task.piece.weights)
+                task.weights = [held.get(n, old) for n, old in zip(task.piece.weights, before, strict=True)]
+
+    def reset(self) -> None:
+        self._state = dict(self.program.state)
+
+    @abstractmethod
+    def launch(self, boxes: Boxes) -> Callable[[], None]:
+        """Start every task, and give a function that waits until the outputs are finished."""
+
+    def start(self, inputs: Values) -> Callable[[], Values]:
+        boxes: Boxes = {place: {} for place in (*self.sites, None)}
+        for source, names in ((inputs, self.program.examples), (self._state, self._state)):
+            for name in names:
+                for site in self._readers.get(name, ()):
+                    boxes[site][name] = source[name]
+        with self._turn:
+            wait = self.launch(boxes)
+
+        def finish() -> Values:
+            wait()
+            made = boxes[None]
+            self._state = {old: self.sites[0].keep(made[self.program.updates[old]]) for old in self._state}
+            return {name: made[name] if name in made else inputs[name] for name in self.program.outputs}
+
+        return finish
+
+    def __call__(self, inputs: Values, /) -> Values:
+        if not self._state:
+            return self.start(inputs)()
+        with self._turn:
+            return self.start(inputs)()
+
+    def stream(self, requests: Iterable[Values]) -> Iterator[Values]:
+        if self._state:
+            yield from map(self, requests)
+            return
+        running: deque[Callable[[], Values]] = deque()
+        for inputs in requests:
+            running.append(self.start(inputs))
+            if len(running) > len(self.sites):
+                yield running.popleft()()
+        while running:
+            yield running.popleft()()
+
+
+def time_each_op(graph: Graph, site: Site, host: Site) -> np.ndarray:
+    """Seconds for each op alone, on the values that the example gives it. Like ops are timed once.
+
+    `host` computes what `site` cannot, so that the ops after it still get their inputs.
+    """
+    program: Program = graph.source.model
+    program.check_runnable()
+    values = {**program.examples, **program.state}
+    pieces = [program.cut([op.name]) for op in graph.ops]
+    readers = Counter(name for piece in pieces for name in piece.inputs)
+    known: dict[Any, tuple[Site, Call, float]] = {}
+    seconds = []
+    for number, piece in enumerate(pieces):
+        progress.report(f"timing op {number + 1} of {len(pieces)} on {site.name}")
+        weights, inputs = [program.weights[n] for n in piece.weights], [values[n] for n in piece.inputs]
+        if (key := _work(program, piece)) not in known:
+            try:
+                call = site.compile(piece)
+                known[key] = site, call, _median_seconds(site, call, site.put(weights), site.put(inputs))
+            except RuntimeError:  # no kernel for it here, or no room
+                if site.device == host.device:
+                    raise
+                known[key] = host, host.compile(piece), np.inf
+        where, call, taken = known[key]
+        seconds.append(taken)
+        values.update(zip(piece.outputs, call(where.put(weights), where.put(inputs)), strict=True))
+        readers.subtract(piece.inputs)
+        for name in piece.inputs:
+            if not readers[name]:
+                del values[name]
+    return np.array(seconds)
+
+
+def _work(program: Program, piece: Piece) -> Any:
+    """Equal for pieces that compute the same thing on the same shapes."""
+    names = [*piece.weights, *piece.inputs, *(name for step in piece.steps for name in step.outputs)]
+    number = {name: i for i, name in enumerate(names)}
+    return (
+        len(piece.weights),
+        tuple((program.tensors[name].shape, program.tensors[name].dtype) for name in names),
+        tuple((step.key, *map(number.get, step.inputs)) for step in piece.steps),
+        tuple(map(number.get, piece.outputs)),
+    )
+
+
+def _median_seconds(site: Site, call: Call, weights: Sequence[Any], inputs: Sequence[Any]) -> float:
+    site.wait(call(weights, inputs))
+    taken: list[float] = []
+    while len(taken) < 3 or (sum(taken) < TIMED_SECONDS_AN_OP and len(taken) < 25):
+        started = time.perf_counter()
+        site.wait(call(weights, inputs))
+        taken.append(time.perf_counter() - started)
+    return statistics.median(taken)
