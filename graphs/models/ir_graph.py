@@ -1,11 +1,13 @@
 """An OpenVINO IR model as a graph."""
 
 import math
+import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from xml.parsers import expat
+from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 import openvino as ov
@@ -19,6 +21,7 @@ from placement.graphs.models.folding import Node, distinct_names, fold
 from placement.graphs.models.ir_model import IrModel, Port, name_nodes, port_of
 from placement.graphs.models.pieces import openvino_reason, reader
 
+IR_VERSIONS = ("10", "11")
 STATEFUL = ("ReadValue", "Assign")
 IMPURE = (*STATEFUL, "Multinomial", "RandomUniform")
 WITH_BODIES = ("If", "Loop", "TensorIterator")
@@ -62,7 +65,8 @@ def read_ir(path: str, dims: Dims) -> Graph:
             described.append(Node(op, kind not in IMPURE, measured, _body_bytes(node)))
     groups = _state_groups([node.op for node in described], list(variables.values()))
     ports = {name: port for port, name in names.items()}
-    source = IrModel(model, ports, known_shapes, variables.values())
+    origin = os.path.abspath(path)
+    source = IrModel(model, ports, known_shapes, variables.values(), (origin, dims.used))
     return fold(
         (replace(node, op=replace(node.op, group=groups.get(node.op.name))) for node in described),
         tensors,
@@ -70,23 +74,25 @@ def read_ir(path: str, dims: Dims) -> Graph:
         inputs=[names[port_of(parameter.output(0))] for parameter in model.get_parameters()],
         outputs=list(dict.fromkeys(results)),
         name=Path(path).stem,
-        source=Source("openvino", source, path, dims.used),
+        source=Source("openvino", source, origin, dims.used),
     )
 
 
 def _open(path: Path) -> ov.Model:
     text, weights = read_text(path).lstrip(), path.with_suffix(".bin")
     try:
-        expat.ParserCreate().Parse(text, True)
-    except (expat.ExpatError, LookupError, ValueError) as error:
+        root = ElementTree.fromstring(text)
+    except (ElementTree.ParseError, LookupError, ValueError) as error:
         raise InputError(f"not valid XML ({error}); is the file cut short?") from None
-    if not weights.is_file() and 'type="Const"' in text:
+    if root.tag != "net" or root.get("version") not in IR_VERSIONS:
+        raise InputError(f"not OpenVINO IR of version {' or '.join(IR_VERSIONS)}; convert the model again")
+    if not weights.is_file() and root.find(".//layer[@type='Const']") is not None:
         raise InputError(f"its weights are in {weights}, which is missing")
     try:
-        # Mapped, so that weights are read only when used; from text, since OpenVINO goes by the extension.
-        held = np.memmap(weights, np.uint8, "c") if weights.is_file() and weights.stat().st_size else None
-        data = ov.Tensor(ov.Type.u8, [0]) if held is None else ov.Tensor(held, shared_memory=True)
-        return reader().read_model(text.encode(), data)
+        if path.suffix == ".xml" and path.read_bytes().startswith((b"<?xml", b"<net")):
+            return reader().read_model(path)  # this way the weights are mapped, and read only when used
+        data = np.fromfile(weights, np.uint8) if weights.is_file() else np.empty(0, np.uint8)
+        return reader().read_model(text.encode(), ov.Tensor(data))
     except Exception as error:  # its front end raises classes that share no other base
         raise InputError(f"not a valid OpenVINO IR model: {openvino_reason(error)}") from None
 
@@ -107,18 +113,15 @@ def _name_tensors(model: ov.Model, nodes: Sequence[ov.Node]) -> dict[Port, str]:
 
 def _fix_inputs(model: ov.Model, names: Mapping[Port, str], dims: Dims) -> None:
     """IR does not keep the names of dimensions, so each is called INPUT.AXIS."""
-    shapes = {}
-    for position, given in enumerate(model.inputs):
-        name, shape = names[port_of(given)], given.partial_shape
+    for parameter in model.get_parameters():
+        name, shape = names[port_of(parameter.output(0))], parameter.get_partial_shape()
         if shape.rank.is_dynamic:
             raise InputError(f"the input {name!r} declares no rank; convert the model with an input shape")
-        if shape.is_dynamic:
-            sizes = [d.get_length() if d.is_static else dims.size(name, axis) for axis, d in enumerate(shape)]
-            shapes[position] = ov.PartialShape(sizes)
+        sizes = [d.get_length() if d.is_static else dims.size(name, axis) for axis, d in enumerate(shape)]
+        parameter.set_partial_shape(ov.PartialShape(sizes))
     dims.check()
     try:
-        if shapes:
-            model.reshape(shapes)
+        model.validate_nodes_and_infer_types()  # Model.reshape would add nodes, under names that vary
     except RuntimeError as error:
         raise InputError(f"the model does not fit these dimensions: {openvino_reason(error)}") from None
 
@@ -158,13 +161,14 @@ def _tensor(name: str, output: ov.Output, shape: tuple[int, ...]) -> Tensor:
     )
 
 
-def _bodies(node: ov.Node) -> Iterator[ov.Model]:
-    if node.get_type_name() in WITH_BODIES:
-        yield from (body for body in node.get_attributes().values() if hasattr(body, "get_ops"))
+def _bodies(node: Any) -> list[ov.Model]:
+    if node.get_type_name() == "If":
+        return [node.get_then_body(), node.get_else_body()]
+    return [node.get_function()] if node.get_type_name() in WITH_BODIES else []
 
 
 def _body_bytes(node: ov.Node) -> int:
-    total, bodies = 0, list(_bodies(node))
+    total, bodies = 0, _bodies(node)
     for body in bodies:
         for inner in body.get_ops():
             total += inner.get_byte_size() if inner.get_type_name() == "Constant" else 0

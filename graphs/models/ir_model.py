@@ -57,10 +57,15 @@ class IrModel:
         ports: Mapping[str, Port],
         known_shapes: Mapping[str, np.ndarray],
         variables: Iterable[Sequence[str]],
+        origin: tuple[str, Mapping[str, int]],
     ) -> None:
         """`known_shapes` has the results of ShapeOf nodes, and `variables` the ops on each piece of state."""
         self._model, self._ports, self._known_shapes = model, ports, known_shapes
-        self._variables = list(variables)
+        self._variables, self._origin = list(variables), origin
+
+    def __reduce__(self) -> tuple:
+        """OpenVINO's objects cannot be pickled, so another process reads the file again."""
+        return _read_again, self._origin
 
     def _clone(self) -> tuple[ov.Model, dict[str, ov.Node]]:
         """Weights are shared with the original."""
@@ -95,6 +100,12 @@ class IrModel:
         sinks = [sink for sink in model.get_sinks() if sink.friendly_name in inside]
         # The second clone drops the readers that are outside the piece.
         return ov.Model(results, sinks, parameters, model.friendly_name).clone()
+
+
+def _read_again(path: str, dims: Mapping[str, int]) -> IrModel:
+    from placement.graphs.load import load_graph
+
+    return load_graph(path, dims=dims).source.model
 
 
 def join(

@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 
 import onnx
-import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from placement.graphs.errors import InputError, some
@@ -13,6 +12,7 @@ from placement.graphs.graph import Graph, Op, Source, check_size
 from placement.graphs.models.dims import Dims
 from placement.graphs.models.flops import count_flops
 from placement.graphs.models.folding import Node, distinct_names, fold
+from placement.graphs.models.onnx_functions import inline_functions
 from placement.graphs.models.onnx_model import OnnxModel
 from placement.graphs.models.onnx_shapes import Shapes
 from placement.graphs.models.onnx_walk import STANDARD_DOMAINS, count_bytes, inner_tensors, is_pure, reads
@@ -29,8 +29,9 @@ def read_onnx(path: str, dims: Dims) -> Graph:
         raise InputError(NOT_ONNX) from None
     if not (model.HasField("graph") and model.opset_import):
         raise InputError(NOT_ONNX)
+    place = Path(path).absolute()
     try:
-        return from_onnx(model, dims, name=Path(path).stem, origin=path, folder=Path(path).absolute().parent)
+        return from_onnx(model, dims, name=place.stem, origin=str(place), folder=place.parent)
     except InputError:
         raise
     except (ValueError, TypeError, LookupError, OverflowError, RuntimeError, DecodeError) as error:
@@ -40,7 +41,7 @@ def read_onnx(path: str, dims: Dims) -> Graph:
 
 def from_onnx(model: onnx.ModelProto, dims: Dims, *, name: str, origin: str, folder: Path = Path()) -> Graph:
     """The model becomes the graph's own, and is tidied in place. `folder` holds its external weights."""
-    model = _inline_functions(model)
+    model = inline_functions(model)
     graph = model.graph
     check_size(len(graph.node))
     stored = [*(t.name for t in graph.initializer), *(s.values.name for s in graph.sparse_initializer)]
@@ -61,23 +62,10 @@ def from_onnx(model: onnx.ModelProto, dims: Dims, *, name: str, origin: str, fol
         inputs=inputs,
         outputs=list(dict.fromkeys(outputs)),
         name=name,
-        source=Source("onnx", OnnxModel(model, nodes, shapes.certain, folder), origin, dims.used),
+        source=Source(
+            "onnx", OnnxModel(model, [n.name for n in nodes], shapes.certain, folder), origin, dims.used
+        ),
     )
-
-
-def _inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
-    """So that the nodes of a function can be costed and placed one by one."""
-    if not model.functions:
-        return model
-    imported = {opset.domain for opset in model.opset_import}
-    for opset in (opset for function in model.functions for opset in function.opset_import):
-        if opset.domain not in imported:
-            imported.add(opset.domain)
-            model.opset_import.append(opset)
-    try:
-        return onnx.inliner.inline_local_functions(model)
-    except onnx.checker.ValidationError as error:
-        raise InputError(f"the model's functions are not valid: {error}") from None
 
 
 def _fix_inputs(graph: onnx.GraphProto, stored: set[str], dims: Dims) -> None:

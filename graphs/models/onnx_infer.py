@@ -15,6 +15,8 @@ from placement.graphs.errors import InputError
 from placement.graphs.models.onnx_values import Value, array_value, tensor_value, without_symbols
 from placement.graphs.models.onnx_walk import STANDARD_DOMAINS, is_pure, reads, subgraphs
 
+OPENVINO_DOMAIN = "org.openvinotoolkit"
+
 Found = list[Value | None]  # for each output that has a name
 
 
@@ -54,6 +56,13 @@ class Inference:
             self._seen[key] = self._infer(node, values)
         return self._seen[key]
 
+    def _check(self, node: onnx.NodeProto) -> None:
+        versions = {opset.domain: opset.version for opset in self._model.opset_import}
+        if onnx.defs.has(node.op_type, versions.get(node.domain, 0), node.domain) and not subgraphs(node):
+            context = onnx.checker.C.CheckerContext()
+            context.ir_version, context.opset_imports = onnx.IR_VERSION, versions
+            onnx.checker.check_node(node, context)
+
     def _infer(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> Found:
         alone = header(self._model)
         alone.graph.node.append(node)
@@ -65,6 +74,7 @@ class Inference:
         names = [name for name in node.output if name]
         complaint = None
         try:
+            self._check(node)
             inferred = onnx.shape_inference.infer_shapes(alone, strict_mode=True).graph.value_info
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
             inferred, complaint = [], str(error).strip().splitlines()[0].rpartition("Error] ")[2]
@@ -73,9 +83,10 @@ class Inference:
         alone.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
         if None in found:
             # Runtimes know their own operators, and are at times more lenient than the standard.
-            found = _ask_runtimes(alone) or found
+            found = _ask_runtimes(alone, suspect=complaint is not None) or found
             if complaint and None in found:
-                raise InputError(f"node {node.name!r} ({node.op_type}) does not fit its inputs: {complaint}")
+                cause = f"is malformed or does not fit its inputs: {complaint}"
+                raise InputError(f"node {node.name!r} ({node.op_type}) {cause}")
         elif not alone.graph.input and is_pure(node) and all(value and value.is_small for value in found):
             found = _evaluate(alone, found)
         return found
@@ -107,14 +118,14 @@ def _evaluate(alone: onnx.ModelProto, found: Found) -> Found:
     ]
 
 
-def _ask_runtimes(alone: onnx.ModelProto) -> Found | None:
-    """The node is loaded and never run. Each runtime raises errors of its own for what it lacks."""
-    content = alone.SerializeToString()
-    if importlib.util.find_spec("onnxruntime"):
-        with contextlib.suppress(Exception):
-            return _ask_onnxruntime(content)
-    with contextlib.suppress(Exception):
-        return _ask_openvino(content)
+def _ask_runtimes(alone: onnx.ModelProto, suspect: bool) -> Found | None:
+    """The node is loaded and never run. OpenVINO can crash on a malformed one, so it sees no suspect."""
+    has_onnxruntime = importlib.util.find_spec("onnxruntime") is not None
+    with contextlib.suppress(Exception):  # each runtime raises errors of its own for what it lacks
+        if has_onnxruntime and alone.graph.node[0].domain != OPENVINO_DOMAIN:
+            return _ask_onnxruntime(alone.SerializeToString())
+        if not suspect:
+            return _ask_openvino(alone.SerializeToString())
     return None
 
 

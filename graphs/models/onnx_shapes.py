@@ -1,5 +1,6 @@
 """Types and shapes through a whole ONNX graph: what is certain, and a guess at the sizes that are not."""
 
+import copy
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,7 +29,8 @@ class Shapes:
         for sparse in graph.sparse_initializer:
             self.certain[sparse.values.name] = tensor_value(sparse.values.data_type, tuple(sparse.dims))
         for given in graph.input:
-            self.certain[given.name] = Value(given.type, held_bytes=GUESSED_INPUT_BYTES)
+            # A copy, since a part of a message keeps the whole of it in memory.
+            self.certain[given.name] = Value(copy.deepcopy(given.type), held_bytes=GUESSED_INPUT_BYTES)
         self.likely = dict(self.certain)
 
     def tensor(self, name: str) -> Tensor:

@@ -24,7 +24,12 @@ class Piece:
     model: Any  # an onnx.ModelProto or an openvino.Model
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    folder: Path | None = None  # where an ONNX model's external weights are; None for OpenVINO
+    source: Any  # the model that it was cut from, which keeps its weights' file
+
+    @property
+    def folder(self) -> Path | None:
+        """Where an ONNX model's external weights are. None for OpenVINO IR."""
+        return self.source.folder
 
 
 def _source(graph: Graph) -> Any:
@@ -36,7 +41,7 @@ def _source(graph: Graph) -> Any:
 def whole(graph: Graph) -> Piece:
     """The uncut model, with its dimensions fixed."""
     source = _source(graph)
-    return Piece(source.whole(graph.inputs, graph.outputs), graph.inputs, graph.outputs, source.folder)
+    return Piece(source.whole(graph.inputs, graph.outputs), graph.inputs, graph.outputs, source)
 
 
 def cut(graph: Graph, ops: Iterable[str], also: Iterable[str] = ()) -> Piece:
@@ -64,7 +69,7 @@ def cut(graph: Graph, ops: Iterable[str], also: Iterable[str] = ()) -> Piece:
         ]
         outputs += kept if kept or any(readers) else op.outputs[:1]
     names = [graph.ops[position].name for position in members]
-    return Piece(source.cut(names, inputs, outputs), inputs, tuple(outputs), source.folder)
+    return Piece(source.cut(names, inputs, outputs), inputs, tuple(outputs), source)
 
 
 def onnx_source(piece: Piece) -> AbstractContextManager[bytes | str]:
