@@ -14,6 +14,10 @@ from placement.cli.terminal import note, showing_progress
 from placement.graphs.errors import InputError, PlacementError
 
 COMMANDS: tuple[str, ...] = (
+    "place",
+    "simulate",
+    "inspect",
+    "rank",
 )
 
 DESCRIPTION = """Decide which op of a neural network runs on which device, run it, and measure the gain.

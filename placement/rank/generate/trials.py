@@ -1,0 +1,76 @@
+"""What runs in the worker process: compile one configuration, check it, and time it beside the default."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental.layout import Format, Layout
+
+from placement.graphs.errors import PlacementError
+from placement.rank.generate.hlo import HloGraph, read_hlo
+from placement.rank.generate.programs import Program, build
+
+ROUNDS = 4
+SAMPLE_SECONDS = 0.004
+TOLERANCE = 1e-3  # of an output's largest value
+
+
+class Trial(NamedTuple):
+    """What differs from the default."""
+
+    layouts: Sequence[tuple[int, ...]] | None = None  # minor to major, for the arguments and then the results
+    chunk: int | None = None
+    flags: Mapping[str, Any] | None = None
+
+
+class Description(NamedTuple):
+    graph: HloGraph
+    ranks: list[int]  # of the arguments and then the results
+    batch: int
+
+
+def _compile(program: Program, trial: Trial) -> Callable[[], Any]:
+    placed: dict[str, Any] = {}
+    if trial.layouts is not None:
+        device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+        formats = [Format(Layout(major_to_minor=layout[::-1]), device) for layout in trial.layouts]
+        count = len(program.arrays)
+        placed = {"in_shardings": formats[:count], "out_shardings": formats[count:]}
+    jitted = jax.jit(partial(program.run, trial.chunk), **placed)
+    compiled = jitted.lower(*program.arrays).compile(dict(trial.flags or {}))
+    return partial(compiled, *jax.device_put(program.arrays, placed.get("in_shardings")))
+
+
+@lru_cache(maxsize=1)
+def _default(name: str) -> tuple[Program, Callable[[], Any]]:
+    jax.clear_caches()  # of the program before
+    program = build(name)
+    return program, _compile(program, Trial())
+
+
+def describe(name: str) -> Description:
+    program, default = _default(name)
+    lowered = jax.jit(partial(program.run, None), keep_unused=True).lower(*program.arrays)
+    return Description(read_hlo(lowered), [x.ndim for x in (*program.arrays, *default())], program.batch)
+
+
+def _cpu_seconds(call: Callable[[], Any]) -> float:
+    calls, started = 0, time.process_time()
+    while (spent := time.process_time() - started) < SAMPLE_SECONDS or not calls:
+        jax.block_until_ready(call())
+        calls += 1
+    return spent / calls
+
+
+def time_trial(name: str, trial: Trial) -> tuple[float, float]:
+    """The least CPU seconds of a call, for the trial and for the default, in alternating samples."""
+    program, default = _default(name)
+    candidate = _compile(program, trial)
+    for found, wanted in zip(map(np.asarray, candidate()), map(np.asarray, default()), strict=True):
+        if not np.abs(found - wanted).max() <= TOLERANCE * np.abs(wanted).max():
+            raise PlacementError("its outputs differ from the default's")
+    ours, theirs = np.min([(_cpu_seconds(candidate), _cpu_seconds(default)) for _ in range(ROUNDS)], 0)
+    return float(ours), float(theirs)
