@@ -26,6 +26,7 @@ class Costs:
     link_bandwidth: np.ndarray | None = None  # (devices, devices) bytes a second
     cut_seconds: np.ndarray | None = None  # (tensors,) added to a stage whose tensor is read outside it
     notes: tuple[str, ...] = ()
+    elsewhere: bool = False  # profiled on another machine, so plans cannot be measured on this one
 
 
 def find_costs(graph: Graph, cluster: Cluster) -> Costs:

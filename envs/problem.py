@@ -1,5 +1,6 @@
 """A placement problem: the graph, the devices, the costs and the hard limits."""
 
+from collections.abc import Collection
 from functools import cached_property
 
 import numpy as np
@@ -67,11 +68,12 @@ class Problem:
         return build_tables(self)
 
 
-def default_cluster(graph: Graph) -> Cluster:
+def default_cluster(graph: Graph, named: Collection[str] = ()) -> Cluster:
+    """The file's own devices, or this machine's: the usual ones, and any others that are `named`."""
     if graph.source.cluster is not None:
         return cluster_from_tables(graph.source.cluster)
     if graph.source.model is None:
         raise InputError(f"{graph.name} holds costs and no model to run; describe its devices with --cluster")
     from placement.envs.discovery import find_cluster
 
-    return find_cluster(graph)
+    return find_cluster(graph, named=named)

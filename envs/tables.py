@@ -38,6 +38,7 @@ class Tables(NamedTuple):
     has_cut_costs: bool
     has_memory_limit: bool
     has_one_stage_devices: bool
+    prefers_few_cuts: bool  # overlap within one request gains nothing, or stages are capped
 
 
 def assumes_link(problem: "Problem") -> bool:
@@ -104,4 +105,7 @@ def build_tables(problem: "Problem") -> Tables:
         has_cut_costs=bool(np.any(cut_seconds)),
         has_memory_limit=bool(np.isfinite(capacity).any()),
         has_one_stage_devices=any(d.max_stages == 1 for d in devices),
+        prefers_few_cuts=(cluster.transfers, cluster.execution, problem.objective)
+        != ("links", "concurrent", "latency")
+        or any(d.max_stages for d in devices),
     )

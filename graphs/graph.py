@@ -57,6 +57,7 @@ class Source:
     dims: Mapping[str, int] = field(default_factory=dict)
     cluster: Mapping[str, Any] | None = None  # the file's own devices, as the tables of a cluster file
     notes: tuple[str, ...] = ()  # guesses that the user should know of
+    inputs: Mapping[str, Any] | None = None  # the user's example values, in place of made ones
 
 
 def check_size(op_count: int) -> None:

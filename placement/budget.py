@@ -1,7 +1,6 @@
 """What a placer may spend, and the record of the best plans that it has scored."""
 
 import math
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import numpy as np
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
 from placement.envs.simulator import Schedule, Scores, evaluate, plan_from, plan_to_arrays, simulate
+from placement.envs.simulator.clock import clock_without_compiling
 from placement.graphs import progress
 from placement.graphs.errors import InputError
 from placement.graphs.text import format_seconds
@@ -70,12 +70,12 @@ class Budget:
         self.seed = seed
         self.spent = 0
         self.candidates: list[Candidate] = []  # the best first
-        evaluate(problem, np.zeros(len(problem.graph), np.int32), np.arange(len(problem.graph)))  # compiles
-        self._started = time.perf_counter()
+        self.bound = 0.0  # seconds that the placer has proved no plan can beat
+        self._started = clock_without_compiling()
 
     @property
     def elapsed(self) -> float:
-        return time.perf_counter() - self._started
+        return clock_without_compiling() - self._started
 
     @property
     def evaluations_left(self) -> float:
@@ -92,11 +92,11 @@ class Budget:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Loading, compiling and measuring are not search time."""
-        before = time.perf_counter()
+        before = clock_without_compiling()
         try:
             yield
         finally:
-            self._started += time.perf_counter() - before
+            self._started += clock_without_compiling() - before
 
     def evaluate(self, devices: np.ndarray, orders: np.ndarray | None = None) -> Scores:
         """Score a batch of placements, as `placement.evaluate` does, and count each."""
@@ -125,8 +125,14 @@ class Budget:
         if not twins or candidate.rank < twins[0].rank:
             others = [other for other in self.candidates if other not in twins]
             self.candidates = sorted([*others, candidate], key=lambda kept: kept.rank)[:KEPT_CANDIDATES]
-        best = self.candidates[0]
-        found = f"best {format_seconds(best.seconds)} predicted" if best.feasible else "nothing fits yet"
+        self.count(0)
+
+    def count(self, evaluations: int) -> None:
+        """Add evaluations that a placer made by itself."""
+        self.spent += evaluations
+        found = "nothing fits yet"
+        if self.candidates and self.candidates[0].feasible:
+            found = f"best {format_seconds(self.candidates[0].seconds)} predicted"
         progress.report(f"searching: {self.spent:,} evaluations, {found}")
 
     def best_plan(self) -> Plan:

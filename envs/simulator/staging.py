@@ -16,7 +16,7 @@ def make_stages(g: GraphArrays, t: Tables, s: State, device: np.ndarray, order: 
     if t.has_one_stage_devices:
         count = _one_stage_each(g, t, s, device, order)
     if count < 0:
-        if t.via_host or t.sequential or t.throughput:
+        if t.prefers_few_cuts:
             count = _fewest_cuts(g, t, s, device, order)
         else:
             count = _keep_overlap(g, t, s, device, order)

@@ -17,6 +17,7 @@ COMMANDS: tuple[str, ...] = (
     "place",
     "simulate",
     "inspect",
+    "export",
     "rank",
 )
 

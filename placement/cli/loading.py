@@ -1,6 +1,7 @@
 """From parsed arguments to the problem and plan that they name."""
 
 import argparse
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from placement.graphs import progress
@@ -28,6 +29,13 @@ def _problem(graph: "Graph", cluster: "Cluster | None", profile: str | None, obj
     return problem
 
 
+def _use_inputs(graph: "Graph", path: str | None) -> None:
+    if path is not None:
+        from placement.envs.executors.values import load_inputs
+
+        graph.source = replace(graph.source, inputs=load_inputs(path, graph))
+
+
 def load_problem(args: argparse.Namespace, model: str) -> "Problem":
     """For a command with options.add_model and add_cluster."""
     from placement.envs.cluster_file import load_cluster
@@ -36,6 +44,7 @@ def load_problem(args: argparse.Namespace, model: str) -> "Problem":
     cluster = None if args.cluster is None else load_cluster(args.cluster)
     progress.report(f"loading {model}")
     graph = load_graph(model, dims=dict(args.dim))
+    _use_inputs(graph, args.inputs)
     return _problem(graph, cluster, args.profile, getattr(args, "objective", None) or "latency")
 
 
@@ -52,7 +61,8 @@ def load_graph_and_plan(args: argparse.Namespace) -> tuple["Graph", "Cluster", "
     graph = load_graph(args.model, dims=dict(args.dim), default_dims=plan.shapes)
     with naming(args.plan):
         plan.check_model(graph)
-    cluster = cluster or default_cluster(graph)
+    _use_inputs(graph, args.inputs)
+    cluster = cluster or default_cluster(graph, named={stage.device for stage in plan.stages})
     with naming(args.plan):
         return graph, cluster, plan.checked(graph, cluster)
 

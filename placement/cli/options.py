@@ -2,6 +2,9 @@
 
 import argparse
 import math
+import os
+
+from placement.graphs.errors import InputError
 
 
 def positive_int(text: str) -> int:
@@ -66,6 +69,9 @@ def add_model(parser: argparse.ArgumentParser, several: bool = False) -> None:
 def add_cluster(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cluster", metavar="FILE", help="the devices, as TOML (default: this machine's)")
     parser.add_argument("--profile", metavar="FILE", help="take costs from a file of `placement profile`")
+    parser.add_argument(
+        "--inputs", metavar="FILE", help="example inputs as .npz (default: seeded random ones)"
+    )
 
 
 def add_plan(parser: argparse.ArgumentParser) -> None:
@@ -87,3 +93,10 @@ def add_objective(parser: argparse.ArgumentParser, default: str | None = "latenc
 def add_budget(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--budget", type=positive_int, metavar="N", help="most simulator evaluations")
     parser.add_argument("--seconds", type=positive_float, metavar="S", help="most search time")
+
+
+def check_not_input(output: str, *inputs: str | None) -> None:
+    """Refuse to write over a file that the command reads."""
+    for given in inputs:
+        if given and os.path.isfile(given) and os.path.isfile(output) and os.path.samefile(given, output):
+            raise InputError(f"{output}: is an input of this command; choose another name for the output")

@@ -1,0 +1,92 @@
+"""What `place` and `simulate` say about a plan."""
+
+import argparse
+import os
+import shlex
+import subprocess
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from placement.cli.terminal import say, say_table
+from placement.envs.plan import Plan
+from placement.envs.problem import Problem
+from placement.envs.simulator import evaluate, simulate
+from placement.graphs.text import format_bytes, format_seconds
+from placement.placers.baselines import unsplit_placements
+
+
+def facts(problem: Problem, plan: Plan) -> dict[str, Any]:
+    schedule = simulate(problem, plan)
+    stages, ops = Counter(stage.device for stage in plan.stages), Counter(plan.devices.values())
+    unsplit = unsplit_placements(problem)
+    scores = evaluate(problem, unsplit)
+    alone = scores.seconds[scores.feasible & (unsplit == unsplit[:, :1]).all(axis=1)]
+    return {
+        "objective": problem.objective,
+        "predicted_seconds": schedule.seconds,
+        "predicted_latency_seconds": schedule.latency,
+        "baseline_predicted_seconds": alone.min() if len(alone) else None,
+        "stages": len(plan.stages),
+        "feasible": schedule.feasible,
+        "violations": schedule.violations,
+        "devices": {
+            name: {
+                "ops": ops[name],
+                "stages": stages[name],
+                "peak_bytes": schedule.peak_memory[name],
+                "costs": source,
+            }
+            for name, source in zip(problem.cluster.names, problem.costs.sources, strict=True)
+        },
+    }
+
+
+def say_prediction(problem: Problem, found: Mapping[str, Any]) -> None:
+    rows = []
+    for device, use in zip(problem.cluster.devices, found["devices"].values(), strict=True):
+        limit = "" if device.memory is None else f" of {format_bytes(device.memory - device.reserve)}"
+        rows.append(
+            (device.name, use["ops"], use["stages"], format_bytes(use["peak_bytes"]) + limit, use["costs"])
+        )
+    say_table(("device", "ops", "stages", "predicted memory", "op times"), rows)
+    say()
+    _say_gain(
+        problem, "predicted", found["predicted_seconds"], found["baseline_predicted_seconds"], "one device"
+    )
+
+
+def _say_gain(problem: Problem, how: str, seconds: float, baseline: float | None, name: str) -> None:
+    against = "no one device can run it all"
+    if baseline is not None:
+        against = f"{name}: {format_seconds(baseline)}" + (
+            f", gain {baseline / seconds:.2f}x" if seconds else ""
+        )
+    quantity = "period" if problem.objective == "throughput" else "latency"
+    say(f"{how.capitalize()} {quantity}: {format_seconds(seconds)} ({against})")
+
+
+def say_placed(problem: Problem, plan: Plan) -> None:
+    results = plan.results
+    spent = f"{results['evaluations']:,} evaluations in {results['search_seconds']:.1f} s"
+    say(f"{problem.graph.name}: {len(problem.graph):,} ops placed by {plan.method}, {spent}\n")
+    say_prediction(problem, facts(problem, plan) | {"predicted_seconds": results["predicted_seconds"]})
+    if results["gap"] is not None:
+        bound = format_seconds(results["lower_bound_seconds"])
+        say(f"Predicted lower bound: {bound}; the plan is {results['gap']:.1%} above it")
+    if results.get("measured_seconds") is not None:
+        unsplit = f"best unsplit, {results.get('baseline')}"
+        _say_gain(
+            problem, "measured", results["measured_seconds"], results["baseline_measured_seconds"], unsplit
+        )
+    if len(plan.stages) == 1 and len(problem.cluster) > 1 and plan.method != "single":
+        say(f"Do not split: no plan found was faster than {plan.stages[0].device} alone.")
+
+
+def next_command(problem: Problem, args: argparse.Namespace) -> str:
+    words = ["placement", "run", args.model, args.output]
+    if not problem.cluster.is_real or problem.graph.source.model is None:
+        words = ["placement", "report", args.model, args.output, "-o", "report.html"]
+    elif args.inputs is not None:
+        words += ["--inputs", args.inputs]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

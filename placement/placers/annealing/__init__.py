@@ -1,0 +1,5 @@
+"""Simulated annealing over both the device of each op and the order of the ops."""
+
+from placement.placers.annealing.rounds import anneal, refine
+
+__all__ = ["anneal", "refine"]

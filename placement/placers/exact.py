@@ -1,0 +1,52 @@
+"""Optimal plans for small graphs, from OR-Tools' CP-SAT."""
+
+from concurrent.futures import ThreadPoolExecutor, wait
+
+from placement.budget import Budget
+from placement.envs.plan import Plan
+from placement.envs.problem import Problem
+from placement.envs.threads import core_count
+from placement.graphs import progress
+from placement.graphs.errors import InputError
+from placement.placers.list_scheduling import or_packed
+
+MAX_OPS = 64
+MAX_DEVICES = 16
+PROVABLE_OPS = 12  # up to about here, a proof takes seconds
+DEFAULT_WORK = 20.0  # in the solver's deterministic seconds
+WORKERS = 4  # its different strategies matter more than the cores
+
+
+def exact(problem: Problem, budget: Budget) -> Plan:
+    """The best plan there is, or the best found when time ends; `budget.bound` says how far it got."""
+    if len(problem.graph) > MAX_OPS or len(problem.cluster) > MAX_DEVICES:
+        raise InputError(
+            f"the exact method takes at most {MAX_OPS} ops and {MAX_DEVICES} devices, and this problem has "
+            f"{len(problem.graph):,} and {len(problem.cluster)}; use auto"
+        )
+    with budget.paused():
+        from ortools.sat.python import cp_model
+
+        from placement.placers.exact_model import PlanModel
+
+    model, solver = PlanModel(problem), cp_model.CpSolver()
+    solver.parameters.random_seed = budget.seed % 2**31
+    solver.parameters.catch_sigint_signal = False
+    if budget.seconds is None:
+        solver.parameters.num_workers = 1  # the same plan every time
+        solver.parameters.max_deterministic_time = DEFAULT_WORK
+    else:
+        solver.parameters.num_workers = max(WORKERS, core_count())
+        solver.parameters.max_time_in_seconds = budget.seconds_left
+    progress.report("solving exactly")
+    with ThreadPoolExecutor(1) as thread:  # so that this thread hears Ctrl-C
+        solving = thread.submit(solver.solve, model.model)
+        try:
+            while not wait([solving], 0.2).done:
+                pass
+        finally:
+            solver.stop_search()
+            if solving.result() in (cp_model.OPTIMAL, cp_model.FEASIBLE):
+                budget.simulate(model.plan(solver))
+                budget.bound = model.proven_seconds(solver)
+    return or_packed(problem, budget)

@@ -1,0 +1,71 @@
+"""HEFT and CPoP (Topcuoglu et al., 2002), Baechi's memory-aware ETF, and the repair of a wished placement."""
+
+import numpy as np
+
+from placement.budget import Budget
+from placement.envs.plan import Plan
+from placement.envs.problem import Problem
+from placement.placers.greedy import EARLIEST_START, FILL_IN_TURN, NO_WISH, Placed, place_greedily
+from placement.placers.orders import block_order, ranks, upward_order
+
+__all__ = ["cpop", "etf", "heft", "repair", "upward_order"]
+
+
+def heft(problem: Problem, budget: Budget) -> Plan:
+    """Ops by upward rank, each on the device that finishes it first."""
+    return _scored(problem, budget, place_greedily(problem, ranks(problem)[0]))
+
+
+def cpop(problem: Problem, budget: Budget) -> Plan:
+    """The critical path on the device that runs it fastest, and the rest as in HEFT."""
+    up, down = ranks(problem)
+    critical = np.isclose(up + down, (up + down).max(), rtol=1e-9, atol=0)
+    path_seconds = np.where(problem.allowed, problem.seconds, up.max())[critical].sum(axis=0)
+    wish = np.where(critical, path_seconds.argmin(), NO_WISH)
+    return _scored(problem, budget, place_greedily(problem, up + down, wish=wish))
+
+
+def etf(problem: Problem, budget: Budget) -> Plan:
+    """The pair of a ready op and a device with room for it that can start first."""
+    return _scored(problem, budget, place_greedily(problem, ranks(problem)[0], EARLIEST_START))
+
+
+def _scored(problem: Problem, budget: Budget, placed: Placed) -> Plan:
+    budget.evaluate(placed.devices, placed.order)
+    return or_packed(problem, budget)
+
+
+def or_packed(problem: Problem, budget: Budget) -> Plan:
+    """The budget's best plan. If nothing fits so far, `pack` is tried first."""
+    if not (budget.candidates and budget.candidates[0].feasible) and budget.evaluations_left:
+        budget.evaluate(*pack(problem)[:2])
+    return budget.best_plan()
+
+
+def _priority(order: np.ndarray) -> np.ndarray:
+    priority = np.zeros(len(order))
+    priority[order] = -np.arange(len(order))
+    return priority
+
+
+def pack(problem: Problem) -> Placed:
+    """Fill one device after another, depth first: the surest way to fit, whatever the time."""
+    return place_greedily(problem, _priority(block_order(problem)[0]), FILL_IN_TURN)
+
+
+def grant(problem: Problem, devices: np.ndarray, order: np.ndarray) -> Placed:
+    """Each op on its wished device where that still fits, and else where it finishes first."""
+    return place_greedily(problem, _priority(order), wish=devices)
+
+
+def repair(
+    problem: Problem, devices: np.ndarray, order: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The wished placement, with ops moved where they break a hard limit. It runs no simulation.
+
+    Support, pins and groups always hold afterwards; memory and stage caps hold if a greedy pass finds a way.
+    """
+    placed = grant(problem, devices, np.arange(len(problem.graph)) if order is None else order)
+    if not placed.fits and (packed := pack(problem)).fits:
+        placed = packed
+    return placed.devices, placed.order
