@@ -24,12 +24,12 @@ class Piece:
     model: Any  # an onnx.ModelProto or an openvino.Model
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    source: Any  # the model that it was cut from, which keeps its weights' file
+    source: Any = None  # the model that it was cut from, which keeps its weights' file
 
     @property
     def folder(self) -> Path | None:
         """Where an ONNX model's external weights are. None for OpenVINO IR."""
-        return self.source.folder
+        return None if self.source is None else self.source.folder
 
 
 def _source(graph: Graph) -> Any:

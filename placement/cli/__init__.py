@@ -15,8 +15,12 @@ from placement.graphs.errors import InputError, PlacementError
 
 COMMANDS: tuple[str, ...] = (
     "place",
+    "run",
     "simulate",
     "inspect",
+    "devices",
+    "profile",
+    "compare",
     "export",
     "rank",
 )

@@ -1,0 +1,1 @@
+"""Writing a placed model as files that run without this package."""
