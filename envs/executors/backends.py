@@ -4,7 +4,8 @@ import importlib
 import importlib.util
 from typing import cast
 
-from placement.envs.cluster import Cluster
+from placement.envs.cluster import Cluster, Device
+from placement.envs.executors.cores import thread_count
 from placement.envs.executors.interface import Backend, Executor
 from placement.envs.plan import Plan, Stage
 from placement.graphs.errors import InputError, import_extra, some, unknown
@@ -67,3 +68,10 @@ def make_executor(graph: Graph, cluster: Cluster) -> Executor:
 
 def unsplit_plan(graph: Graph, device: str, objective: str = "latency") -> Plan:
     return Plan([Stage(device, tuple(graph.position))], objective=objective)
+
+
+def kind_of(device: Device) -> str:
+    """Devices of one kind, such as two single cores, are equally fast, so one is measured for all."""
+    return repr(
+        (device.backend, (device.target or "").lower(), thread_count(device), sorted(device.options.items()))
+    )

@@ -8,6 +8,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from placement.envs.cluster import Cluster, Device
+from placement.envs.executors.values import flatten
 from placement.envs.plan import Plan
 from placement.graphs.graph import Graph
 
@@ -30,7 +31,7 @@ class Runnable(ABC):
         return map(self, requests)
 
     def to_numpy(self, outputs: Values) -> dict[str, np.ndarray]:
-        return {name: np.asarray(value) for name, value in outputs.items()}
+        return flatten(outputs)
 
     def reset(self) -> None:  # noqa: B027 (most models have no state)
         """Put the model's state back to its start."""
@@ -70,7 +71,7 @@ class Backend(Protocol):
         """(ops,) measured seconds, with inf where the device cannot run an op.
 
         Only the proportions matter where the device can run the whole model: profiling scales the times to
-        add up to its measured latency.
+        add up to its measured latency. An op that is free because it is fused into another has exactly 0.
         """
 
     def probe_graph(self, elements: int) -> Graph:

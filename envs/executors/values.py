@@ -5,10 +5,11 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from placement.graphs.errors import InputError, some
+from placement.graphs.errors import InputError, PlacementError, some
 from placement.graphs.files import PathLike, naming
 from placement.graphs.graph import Graph, Tensor
 
@@ -18,52 +19,88 @@ _PRECISION_OF = {"float64": "f64", "float32": "f32", "float16": "f16", "bfloat16
 SMALLEST_SCALE = 1e-6
 
 
+def is_array(tensor: Tensor) -> bool:
+    """ONNX also has sequences, maps and optional values."""
+    return not tensor.dtype.startswith(("sequence", "map", "optional"))
+
+
 def numpy_type(tensor: Tensor) -> np.dtype:
+    """For a sequence or an optional value, that of the arrays inside."""
     import ml_dtypes  # noqa: F401 (teaches NumPy the names of bfloat16 and the 8-bit floats)
 
     try:
-        return np.dtype({"string": "object", "str": "object"}.get(tensor.dtype, tensor.dtype))
+        return np.dtype(tensor.dtype.rpartition("(")[2].rstrip(")"))
     except TypeError:
-        raise InputError(f"{tensor.name!r} has the type {tensor.dtype!r}, which is not an array") from None
+        raise PlacementError(f"{tensor.name!r} has the type {tensor.dtype!r}, which NumPy lacks") from None
 
 
-def random_inputs(graph: Graph, seed: int = 0) -> dict[str, np.ndarray]:
+def random_array(tensor: Tensor, rng: np.random.Generator) -> np.ndarray:
     """Normal floats. Integers are 0 or 1, which any table can look up; masks and lone integers are 1."""
+    dtype, shape = numpy_type(tensor), (1,) if tensor.shape is None else tensor.shape
+    if dtype.kind == "O":
+        return np.full(shape, "1", dtype)
+    if "mask" in tensor.name.lower() or (dtype.kind in "iub" and math.prod(shape) == 1):
+        return np.ones(shape, dtype)
+    return np.array(rng.integers(2, size=shape) if dtype.kind in "iub" else rng.standard_normal(shape), dtype)
+
+
+def random_inputs(graph: Graph, seed: int = 0) -> dict[str, Any]:
     rng = np.random.default_rng(seed)
 
-    def make(tensor: Tensor) -> np.ndarray:
-        dtype, shape = numpy_type(tensor), tensor.shape or ()
-        if dtype.kind == "O":
-            return np.full(shape, "a", dtype)
-        if "mask" in tensor.name.lower() or (dtype.kind in "iub" and math.prod(shape) == 1):
-            return np.ones(shape, dtype)
-        values = rng.integers(2, size=shape) if dtype.kind in "iub" else rng.standard_normal(shape)
-        return np.array(values, dtype)
+    def make(tensor: Tensor) -> Any:
+        if tensor.dtype.startswith("map"):
+            return {}
+        return [random_array(tensor, rng)] if "sequence" in tensor.dtype else random_array(tensor, rng)
 
     return {name: make(graph.tensors[name]) for name in graph.inputs}
 
 
-def check_inputs(graph: Graph, given: Mapping[str, object]) -> dict[str, np.ndarray]:
-    """The graph's inputs as contiguous arrays of its types. Another shape is refused by name."""
-    if missing := [name for name in graph.inputs if name not in given]:
-        raise InputError(f"the inputs {some(missing)} are missing; given are {some(given) or 'none'}")
-    arrays = {}
-    for name in graph.inputs:
-        tensor, array = graph.tensors[name], np.asarray(given[name])
-        if tensor.shape is not None and array.shape != tensor.shape:
-            fixed = ", ".join(f"{dim}={size}" for dim, size in graph.source.dims.items())
+class InputChecker:
+    """Gives the graph's inputs as contiguous arrays of its types. Another shape is refused by name."""
+
+    def __init__(self, graph: Graph) -> None:
+        tensors = [graph.tensors[name] for name in graph.inputs]
+        self._wanted = [(t.name, t.shape, numpy_type(t) if is_array(t) else None) for t in tensors]
+        self._dims = graph.source.dims
+
+    def __call__(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        checked = {}
+        for name, shape, dtype in self._wanted:
+            if name not in given:
+                missing = [name for name, *_ in self._wanted if name not in given]
+                raise InputError(f"the inputs {some(missing)} are missing; given are {some(given) or 'none'}")
+            value = checked[name] = given[name]
+            ready = type(value) is np.ndarray and value.shape == shape and value.dtype == dtype
+            if dtype is not None and not (ready and value.flags.carray):
+                checked[name] = self._convert(name, np.asarray(value), shape, dtype)
+        return checked
+
+    def _convert(self, name: str, array: np.ndarray, shape: tuple[int, ...] | None, dtype: np.dtype) -> Any:
+        if shape is not None and array.shape != shape:
+            fixed = ", ".join(f"{dim}={size}" for dim, size in self._dims.items())
             raise InputError(
-                f"input {name!r} has the shape {list(array.shape)}, and the plan is for {list(tensor.shape)}"
-                + (f" ({fixed}); give other sizes with --dim" if fixed else "")
+                f"input {name!r} has the shape {list(array.shape)}, and the plan is for {list(shape)}"
+                + (f" ({fixed}); other sizes need their own --dim and plan" if fixed else "")
             )
-        dtype = numpy_type(tensor)
         whole = array.dtype.kind in "iub" and dtype.kind in "iub"
         if not (whole or np.can_cast(array.dtype, dtype, "same_kind")):
             raise InputError(f"input {name!r} holds {array.dtype}, and the model needs {dtype}")
-        arrays[name] = np.require(array, dtype, "CAW")
-        if whole and array.dtype != dtype and not np.array_equal(arrays[name], array):
+        converted = np.require(array, dtype, "CAW")
+        if whole and not np.array_equal(converted, array):
             raise InputError(f"input {name!r} has values that do not fit the model's {dtype}")
-    return arrays
+        return converted
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Plain arrays: the items of a sequence or map get names of their own."""
+    flat: dict[str, np.ndarray] = {}
+    for name, value in values.items():
+        if isinstance(value, list | dict):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            flat |= flatten({f"{name}[{key}]": item for key, item in items})
+        elif value is not None:
+            flat[name] = np.asarray(value)
+    return flat
 
 
 def load_inputs(path: PathLike, graph: Graph) -> dict[str, np.ndarray]:
@@ -79,7 +116,7 @@ def load_inputs(path: PathLike, graph: Graph) -> dict[str, np.ndarray]:
             raise InputError(f"cannot be read as plain arrays: {error}") from None
         if extra := [name for name in given if name not in graph.inputs]:
             raise InputError(f"the model has no inputs {some(extra)}; it has {some(graph.inputs, 20)}")
-        return check_inputs(graph, given)
+        return InputChecker(graph)(given)
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,11 @@ COMMANDS: tuple[str, ...] = (
     "devices",
     "profile",
     "compare",
+    "train",
     "export",
+    "report",
     "rank",
+    "tune",
 )
 
 DESCRIPTION = """Decide which op of a neural network runs on which device, run it, and measure the gain.

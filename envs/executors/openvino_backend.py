@@ -1,0 +1,131 @@
+"""The `openvino` back end: CPU, GPU and NPU. Its `options` are OpenVINO properties."""
+
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from placement.envs.cluster import Device
+from placement.envs.executors.cores import core_sets, mask_of, pin
+from placement.envs.executors.kernels import Kernels, time_pieces
+from placement.envs.executors.staged import StagedExecutor, probe_graph
+from placement.envs.executors.values import is_array
+from placement.graphs.errors import InputError, PlacementError
+from placement.graphs.graph import Graph
+from placement.graphs.models import Piece, cut, node_owners, to_openvino
+
+if TYPE_CHECKING:
+    from placement.envs.executors.openvino_stage import OpenVinoCall, OpenVinoStage
+
+__all__ = ["FORMATS", "LIBRARY", "compile_stage", "find_devices", "make_executor", "probe_graph", "time_ops"]
+
+FORMATS = ("onnx", "openvino")
+LIBRARY = "openvino"
+BATCHES = 7
+BATCH_SECONDS = 0.02
+
+make_executor = StagedExecutor
+
+
+def find_devices() -> list[Device]:
+    from placement.envs.executors.openvino_stage import available_targets, core
+
+    devices = [Device(name, backend="openvino", target="CPU", cores=cores) for name, cores in core_sets()]
+    for target in available_targets():
+        if (kind := target.partition(".")[0]) in ("GPU", "NPU"):
+            memory = None
+            with suppress(RuntimeError):
+                memory = float(core().get_property(target, f"{kind}_DEVICE_TOTAL_MEM_SIZE")) or None
+            devices.append(Device(target.lower(), backend="openvino", target=target, memory=memory))
+    return devices
+
+
+def compile_stage(graph: Graph, piece: Piece, device: Device, alone_for: str | None) -> "OpenVinoStage":
+    from placement.envs.executors import openvino_stage as stage
+
+    settings = stage.settings_for(device, alone_for)
+    compiled = stage.compile_model(to_openvino(piece), stage.target_of(device), settings)
+    width = compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS") if alone_for == "throughput" else 1
+    return stage.OpenVinoStage(graph, piece, compiled, {device.name: stage.precision_of(compiled)}, width)
+
+
+def time_ops(graph: Graph, device: Device) -> np.ndarray:
+    try:
+        return time_pieces(graph, device, _time_piece)
+    except InputError:
+        raise
+    except PlacementError:
+        supported = _supported_ops(graph, device)
+        if supported.all() or not supported.any():
+            raise
+    return time_pieces(graph, device, _time_piece, supported)
+
+
+def _time_piece(graph: Graph, piece: Piece, device: Device, values: dict[str, Any]) -> Kernels:
+    from placement.envs.executors import openvino_stage as stage
+
+    if not all(is_array(graph.tensors[name]) for name in (*piece.inputs, *piece.outputs)):
+        raise PlacementError("OpenVINO takes and gives only arrays, not sequences, maps or optional values")
+    model = to_openvino(piece)
+    owners = node_owners(graph, model)
+    settings = stage.settings_for(device, "latency") | {"PERF_COUNT": True}
+    compiled = stage.compile_model(model, stage.target_of(device), settings)
+    call = stage.OpenVinoStage(graph, piece, compiled, {}).new_call()
+    before = pin(mask_of(device))
+    try:
+        seconds = _read_counters(call, values, running_mean=stage.target_of(device) == "CPU")
+    finally:
+        pin(before)
+    kernels = []
+    for node in compiled.get_runtime_model().get_ordered_ops():
+        facts = node.get_rt_info()
+        names = facts["originalLayersNames"].astype(str).split(",") if "originalLayersNames" in facts else []
+        if seconds.get(node.friendly_name):
+            ops = {owners[name] for name in (*names, node.friendly_name) if name in owners}
+            kernels.append((int(facts["execOrder"].astype(str)), ops, seconds[node.friendly_name]))
+    return [kernel[1:] for kernel in sorted(kernels, key=lambda kernel: kernel[0])]
+
+
+def _read_counters(call: "OpenVinoCall", values: dict[str, Any], running_mean: bool) -> dict[str, float]:
+    """Each node's median over a few batches of runs, so that a cold start or an interruption drops out."""
+    counts, readings = [0], []
+    for _ in range(BATCHES):
+        counts.append(counts[-1])
+        deadline = time.perf_counter() + BATCH_SECONDS
+        while counts[-1] == counts[-2] or time.perf_counter() < deadline:
+            call(values)
+            counts[-1] += 1
+        nodes = call.request.profiling_info
+        readings.append([node.real_time.total_seconds() for node in nodes])
+    means = np.array(readings)
+    typical = np.median(means, axis=0)
+    if running_mean:
+        by_batch = np.diff(means.T * counts[1:], prepend=0) / np.diff(counts)
+        # The counters hold whole microseconds, which the differences magnify.
+        typical = np.minimum(means[-1], np.median(by_batch, axis=1) + BATCHES * 1e-6 / 2).clip(0)
+    return dict(zip((node.node_name for node in nodes), typical.tolist(), strict=True))
+
+
+def _supported_ops(graph: Graph, device: Device) -> np.ndarray:
+    """(ops,) bool, from trying one op of each type and types of tensor."""
+    from placement.envs.executors import openvino_stage as stage
+
+    verdicts: dict[tuple, bool] = {}
+
+    def supports(position: int) -> bool:
+        op = graph.ops[position]
+        tensors = [graph.tensors[name] for name in (*op.inputs, *op.outputs)]
+        if not all(is_array(tensor) and tensor.shape is not None for tensor in tensors):
+            return False
+        kind = (op.type, *((tensor.dtype, len(tensor.shape or ())) for tensor in tensors))
+        if kind not in verdicts:
+            tied = [other.name for other in graph.ops if op.group and other.group == op.group]
+            try:
+                stage.compile_model(to_openvino(cut(graph, tied or [op.name])), stage.target_of(device), {})
+                verdicts[kind] = True
+            except PlacementError:
+                verdicts[kind] = False
+        return verdicts[kind]
+
+    return np.array([supports(position) for position in range(len(graph))])

@@ -1,0 +1,85 @@
+"""The executor of ONNX and OpenVINO models. Each stage is a sub-model, compiled by its device's back end."""
+
+from dataclasses import replace
+from typing import Protocol, cast
+
+from placement.envs.cluster import Cluster, Device
+from placement.envs.executors.backends import find_backend
+from placement.envs.executors.cores import check_cores
+from placement.envs.executors.interface import Runnable, Values
+from placement.envs.executors.pipeline import Pipeline
+from placement.envs.executors.runner import CompiledStage, Runner
+from placement.envs.executors.state import gather_state
+from placement.envs.executors.values import random_inputs
+from placement.envs.plan import Plan
+from placement.graphs.errors import InputError
+from placement.graphs.graph import Graph
+from placement.graphs.models import Piece, cut, whole
+
+PROBE_OPS = ("Neg", "Abs") * 4
+ONE_LANE = Device("one lane")
+
+
+class StageBackend(Protocol):
+    def compile_stage(
+        self, graph: Graph, piece: Piece, device: Device, alone_for: str | None
+    ) -> CompiledStage:
+        """`alone_for` is the objective if the piece is the whole model, which has the device to itself."""
+
+
+class StagedExecutor:
+    def __init__(self, graph: Graph, cluster: Cluster) -> None:
+        self._graph, self._cluster = graph, cluster
+
+    def example_inputs(self, seed: int = 0) -> Values:
+        return random_inputs(self._graph, seed)
+
+    def __call__(self, plan: Plan, /) -> Runnable:
+        graph = self._graph
+        plan = gather_state(graph, plan)
+        devices = [self._cluster.device(stage.device) for stage in plan.stages]
+        for device in devices:
+            if device.backend is None:
+                raise InputError(f"device {device.name!r} is described and has no backend to run on")
+            check_cores(device)
+        sequential = self._cluster.execution == "sequential"
+        if len(devices) == 1:
+            stages = [self._compile(whole(graph), devices[0], "latency" if sequential else plan.objective)]
+        elif sequential and all(device.backend == "openvino" for device in devices):
+            from placement.envs.executors.hetero import compile_hetero
+
+            return Runner(graph, [compile_hetero(graph, plan, devices)], [ONE_LANE])
+        else:
+            pairs = zip(plan.stages, devices, strict=True)
+            stages = [self._compile(cut(graph, stage.ops), device, None) for stage, device in pairs]
+            if sequential:
+                devices = [ONE_LANE] * len(devices)
+        pipelined = plan.objective == "throughput" and not sequential
+        return (Pipeline if pipelined else Runner)(graph, stages, devices)
+
+    def _compile(self, piece: Piece, device: Device, alone_for: str | None) -> CompiledStage:
+        backend = cast(StageBackend, find_backend(device.backend, self._graph))
+        # Copies that run side by side would multiply the activations, and would each have their own state.
+        if alone_for and (device.memory is not None or any(op.state_bytes for op in self._graph.ops)):
+            alone_for = "latency"
+        return backend.compile_stage(self._graph, piece, device, alone_for)
+
+
+def probe_graph(elements: int) -> Graph:
+    from onnx import TensorProto, helper
+
+    from placement.graphs.models.dims import Dims
+    from placement.graphs.models.onnx_graph import from_onnx
+
+    nodes = [helper.make_node(kind, [f"t{i}"], [f"t{i + 1}"], f"op{i}") for i, kind in enumerate(PROBE_OPS)]
+    first, last = (
+        helper.make_tensor_value_info(f"t{i}", TensorProto.FLOAT, [elements]) for i in (0, len(nodes))
+    )
+    model = helper.make_model(
+        helper.make_graph(nodes, "probe", [first], [last]),
+        opset_imports=[helper.make_opsetid("", 17)],
+        ir_version=8,
+    )
+    graph = from_onnx(model, Dims(), name="probe", origin="")
+    graph.source = replace(graph.source, origin=None)
+    return graph

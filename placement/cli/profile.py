@@ -1,0 +1,137 @@
+"""Measure a model's op times and its devices' overheads, and save them to plan with elsewhere.
+
+examples:
+  placement profile model.onnx
+  placement profile model.onnx -o profile.json
+  placement place model.onnx --profile profile.json -o plan.json
+"""
+
+import argparse
+from itertools import permutations
+from typing import TYPE_CHECKING, Any
+
+from placement.cli import options
+from placement.cli.terminal import note, say, say_json, say_table
+from placement.graphs.files import check_writable
+from placement.graphs.text import format_bytes, format_seconds
+
+if TYPE_CHECKING:
+    from placement.envs.problem import Problem
+
+SHOWN_OPS = 8
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    parser.add_argument("-o", "--output", metavar="FILE", help="where to save the profile")
+    parser.add_argument("--cluster", metavar="FILE", help="the devices, as TOML (default: this machine's)")
+    parser.add_argument(
+        "--inputs", metavar="FILE", help="example inputs as .npz (default: seeded random ones)"
+    )
+    options.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from placement.cli.loading import _use_inputs
+    from placement.envs.cluster_file import load_cluster
+    from placement.envs.problem import Problem, default_cluster
+    from placement.envs.profiling import profile_costs, save_profile
+    from placement.graphs.load import load_graph
+
+    if args.output is not None:
+        check_writable(args.output)
+        options.check_not_input(args.output, args.model, args.cluster, args.inputs)
+    cluster = None if args.cluster is None else load_cluster(args.cluster)
+    graph = load_graph(args.model, dims=dict(args.dim))
+    _use_inputs(graph, args.inputs)
+    cluster = cluster or default_cluster(graph)
+    costs = None if graph.source.model is None else profile_costs(graph, cluster, refresh=True)
+    problem = Problem(graph, cluster, costs=costs)
+    for remark in problem.notes:
+        note(f"note: {remark}")
+    if args.output is not None:
+        save_profile(args.output, problem)
+    facts = _facts(problem)
+    if args.json:
+        say_json(facts | {"profile": args.output})
+    else:
+        _say(facts)
+        if args.output is not None:
+            say(f"\nSaved {args.output}. Plan with it on any machine: add --profile to `placement place`.")
+    return 0
+
+
+def _facts(problem: "Problem") -> dict[str, Any]:
+    import numpy as np
+
+    graph, tables, names = problem.graph, problem.tables, problem.cluster.names
+    runs = np.isfinite(problem.seconds)
+    return {
+        "ops": len(graph),
+        "devices": {
+            name: {
+                "costs": problem.costs.sources[i],
+                "supported_ops": int(runs[:, i].sum()),
+                "op_seconds": problem.seconds[runs[:, i], i].sum(),
+                "launch_seconds": tables.launch[i],
+            }
+            for i, name in enumerate(names)
+        },
+        "links": [
+            {
+                "from": names[i],
+                "to": names[j],
+                "latency_seconds": tables.latency[i, j],
+                "seconds_per_byte": tables.seconds_per_byte[i, j],
+            }
+            for i, j in permutations(range(len(names)), 2)
+        ],
+        "median_cut_seconds": np.median(tables.cut_seconds) if len(tables.cut_seconds) else 0.0,
+        "slowest_ops": [
+            {"name": graph.ops[op].name, "type": graph.ops[op].type, "seconds": problem.seconds[op]}
+            for op in np.argsort(-problem.seconds.min(axis=1), kind="stable")[:SHOWN_OPS]
+        ],
+    }
+
+
+def _say(facts: dict[str, Any]) -> None:
+    def time(seconds: float) -> str:
+        return format_seconds(seconds) if seconds < float("inf") else "cannot run"
+
+    devices = facts["devices"]
+    say_table(
+        ("device", "op times", "ops it runs", "their sum", "launch"),
+        (
+            (
+                name,
+                d["costs"],
+                f"{d['supported_ops']} of {facts['ops']}",
+                time(d["op_seconds"]),
+                time(d["launch_seconds"]),
+            )
+            for name, d in devices.items()
+        ),
+    )
+    if facts["links"]:
+        say()
+        say_table(
+            ("from", "to", "latency", "bandwidth"),
+            (
+                (
+                    link["from"],
+                    link["to"],
+                    time(link["latency_seconds"]),
+                    _bandwidth(link["seconds_per_byte"]),
+                )
+                for link in facts["links"]
+            ),
+        )
+    say()
+    rows = ((op["name"], op["type"], *map(time, op["seconds"])) for op in facts["slowest_ops"])
+    say_table(("slowest ops", "type", *devices), rows)
+    if facts["median_cut_seconds"]:
+        say(f"\nA cut at the median tensor adds {time(facts['median_cut_seconds'])}, fitted to measured cuts")
+
+
+def _bandwidth(seconds_per_byte: float) -> str:
+    return f"{format_bytes(1 / seconds_per_byte)}/s" if seconds_per_byte > 1.01e-12 else "no cost seen"

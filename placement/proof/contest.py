@@ -1,0 +1,206 @@
+"""From a search's best plans to the one that measures fastest."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from placement.envs.executors import Measurement, Stopwatch
+from placement.envs.executors.state import gather_state
+from placement.envs.plan import Plan
+from placement.envs.problem import Problem
+from placement.envs.profiling.fitting import correct_costs
+from placement.envs.simulator import simulate
+from placement.graphs import progress
+from placement.graphs.errors import PlacementError, some
+from placement.proof.baselines import references, unsplit_options
+from placement.proof.variety import varied, wary_of_cuts
+from placement.rank.history import remember, shortlist
+
+SearchAgain = Callable[[Problem], list[Plan]]
+
+SPLITS_A_SEARCH = 2
+SPLITS_OF_ONE_SEARCH = 4  # when the search cannot be repeated
+FEW_STAGES = 4
+SECONDS_A_PLAN = 0.3
+CONFIRM_SECONDS = 1.5
+CONFIRM_ROUNDS = 15
+LEAST_GAIN = 1.02  # a smaller one does not pay for deploying a split
+
+
+def prove(
+    problem: Problem,
+    plans: Sequence[Plan],
+    search_again: SearchAgain | None = None,
+    *,
+    ray: str | None = None,
+) -> Plan:
+    """Measure `plans`, which keep the hard limits and come best first, and every unsplit option.
+
+    Returns the fastest plan whose outputs match, with its figures in `results`. A split must win twice, the
+    second time compiled and timed afresh. Ctrl-C returns the best so far.
+    """
+    with Stopwatch(problem.graph, problem.cluster, problem.objective, ray) as stopwatch:
+        contest = _Contest(problem, stopwatch)
+        try:
+            contest.expected = next(references(problem, ray), None)
+            contest.hold(plans, search_again)
+            return contest.confirm()
+        except KeyboardInterrupt:
+            return contest.so_far(plans[0])
+
+
+def clearly_faster(plan: Measurement, baseline: Measurement) -> bool:
+    """By a gain worth having, and in more rounds than chance gives one time in twenty."""
+    rounds, wins = len(plan.samples), int(np.less(plan.samples, baseline.samples).sum())
+    return plan.speedup_over(baseline) >= LEAST_GAIN and wins >= (rounds + 1.645 * math.sqrt(rounds)) / 2
+
+
+class _Contest:
+    def __init__(self, problem: Problem, stopwatch: Stopwatch) -> None:
+        self.problem, self.stopwatch = problem, stopwatch
+        self.options = unsplit_options(problem)
+        self.expected: Any = None
+        self.corrected: Problem | None = None
+        self.seconds: dict[Plan, float] = {}  # all on the scale of the first heat
+        self.failures: dict[Plan, str] = {}
+        self.notes: list[str] = []
+
+    def hold(self, plans: Sequence[Plan], search_again: SearchAgain | None) -> None:
+        problem = self.problem
+        splits = self._splits(plans)
+        limit = SPLITS_OF_ONE_SEARCH if search_again is None else SPLITS_A_SEARCH
+        if len(splits) > limit:
+            splits = list(dict.fromkeys([splits[0], *shortlist(problem, splits)]))[:limit]
+        if search_again is not None and len(plans[0].stages) > FEW_STAGES:
+            splits += self._splits(search_again(wary_of_cuts(problem)), splits)[:1]
+        self._race([*self.options, *splits])
+        if self._best() is None:  # anything that runs is better than nothing
+            self._race(plans)
+        if self.seconds:
+            costs = correct_costs(problem, list(self.seconds), list(self.seconds.values()))
+            self.corrected = Problem(problem.graph, problem.cluster, costs=costs, objective=problem.objective)
+            if search_again is not None:
+                self._race(self._splits(search_again(self.corrected), splits)[:SPLITS_A_SEARCH])
+
+    def _splits(self, plans: Sequence[Plan], known: Sequence[Plan] = ()) -> list[Plan]:
+        runnable = (gather_state(self.problem.graph, plan) for plan in plans)
+        return varied(self.problem, [p for p in runnable if len(p.stages) > 1 and self._allowed(p)], known)
+
+    def _allowed(self, plan: Plan) -> bool:
+        return simulate(self.problem, plan).feasible
+
+    def _best(self, among: Sequence[Plan] | None = None) -> Plan | None:
+        """The fastest of those, or else of all that keep the hard limits."""
+        plans = filter(self._allowed, self.seconds) if among is None else set(among) & self.seconds.keys()
+        return min(plans, key=self.seconds.__getitem__, default=None)
+
+    def _admit(self, plan: Plan, beside: Sequence[Plan]) -> bool:
+        progress.report(f"compiling and checking {describe(plan)}")
+        outcome = self.stopwatch.outputs(plan, beside)
+        if not outcome.ok:
+            self.failures[plan] = outcome.error
+        elif self.expected is not None and (wrong := outcome.value.compare(self.expected).mismatched):
+            self.failures[plan] = f"its outputs {some(wrong)} differ from the unsplit model's"
+        return plan not in self.failures
+
+    def _race(self, plans: Sequence[Plan]) -> None:
+        """Time new plans in heats, each against the fastest so far."""
+        waiting = [plan for plan in dict.fromkeys(plans) if plan not in (*self.seconds, *self.failures)]
+        while waiting:
+            leader = self._best(list(self.seconds))
+            heat = [] if leader is None else [leader]
+            while waiting and len(heat) < self.stopwatch.room:
+                if self._admit(plan := waiting.pop(0), heat):
+                    heat.append(plan)
+            if heat and heat != [leader]:
+                self._record(heat, self._time(heat, SECONDS_A_PLAN * len(heat)))
+
+    def _time(self, plans: list[Plan], seconds: float, **effort: int) -> list[Measurement]:
+        progress.report(f"measuring {len(plans)} plans in turn; {len(self.seconds)} measured before")
+        timed = self.stopwatch.measure(plans, seconds, **effort)
+        for plan, measurement in zip(plans, timed, strict=True):
+            if measurement.error is not None:
+                self.failures[plan] = measurement.error
+                self.seconds.pop(plan, None)
+        remember(self.problem, plans, [measurement.seconds for measurement in timed])
+        return timed
+
+    def _record(self, plans: list[Plan], timed: list[Measurement]) -> None:
+        if sound := [(plan, m) for plan, m in zip(plans, timed, strict=True) if m.ok]:
+            anchor, pace = sound[0]
+            scale = self.seconds.get(anchor, pace.seconds)
+            self.seconds |= {plan: scale * pace.speedup_over(measurement) for plan, measurement in sound}
+
+    def _finalists(self) -> tuple[Plan | None, Plan | None, Plan | None]:
+        """The fastest allowed plan, the fastest allowed unsplit one, and the fastest unsplit one."""
+        return self._best(), self._best(list(filter(self._allowed, self.options))), self._best(self.options)
+
+    def confirm(self) -> Plan:
+        winner, fallback, baseline = self._finalists()
+        if winner is None:
+            reasons = (f"{describe(plan)}: {why}" for plan, why in list(self.failures.items())[:3])
+            raise PlacementError(f"no plan ran correctly. {'; '.join(reasons)}")
+        finalists = [plan for plan in dict.fromkeys((winner, fallback, baseline)) if plan is not None]
+        if len(finalists) > 1:
+            self.stopwatch.forget()
+        timed = dict(
+            zip(finalists, self._time(finalists, CONFIRM_SECONDS, min_rounds=CONFIRM_ROUNDS), strict=True)
+        )
+        if not all(measurement.ok for measurement in timed.values()):
+            return self.confirm()
+        if fallback is not None and winner != fallback and not clearly_faster(timed[winner], timed[fallback]):
+            gain = timed[winner].speedup_over(timed[fallback])
+            self.notes.append(f"the best split showed no clear gain on fresh timings (measured {gain:.2f}x)")
+            winner = fallback
+        final = timed[winner]
+        return self._result(
+            winner,
+            baseline,
+            measured_seconds=final.seconds,
+            baseline_measured_seconds=None if baseline is None else timed[baseline].seconds,
+            spread_seconds=final.spread,
+            precisions=dict(final.precisions),
+            machine=dict(final.machine),
+        )
+
+    def so_far(self, unmeasured: Plan) -> Plan:
+        winner, _, baseline = self._finalists()
+        if winner is None:
+            return replace(unmeasured, results={"interrupted": True})
+        self.notes.append("the result was not confirmed on fresh timings")
+        return self._result(
+            winner,
+            baseline,
+            measured_seconds=self.seconds[winner],
+            baseline_measured_seconds=None if baseline is None else self.seconds[baseline],
+            interrupted=True,
+        )
+
+    def _result(self, winner: Plan, baseline: Plan | None, **figures: Any) -> Plan:
+        def trial(plan: Plan) -> dict[str, Any]:
+            return {
+                "plan": describe(plan),
+                "predicted_seconds": simulate(self.problem, plan).seconds,
+                "measured_seconds": self.seconds.get(plan),
+                "error": self.failures.get(plan),
+            }
+
+        compared = self.expected is not None and bool(self.expected.arrays)
+        results = {
+            "predicted_seconds": simulate(self.problem, winner).seconds,
+            "corrected_predicted_seconds": self.corrected and simulate(self.corrected, winner).seconds,
+            "baseline": baseline and baseline.stages[0].device,
+            "outputs_match": True if compared else None,
+            **figures,
+            "trials": [trial(plan) for plan in (*self.seconds, *self.failures)],
+            "notes": [f"{describe(plan)} failed: {why}" for plan, why in self.failures.items()] + self.notes,
+        }
+        return Plan(winner.stages, objective=self.problem.objective, results=results)
+
+
+def describe(plan: Plan) -> str:
+    devices = ", ".join(dict.fromkeys(stage.device for stage in plan.stages))
+    return f"unsplit on {devices}" if len(plan.stages) == 1 else f"{len(plan.stages)} stages on {devices}"

@@ -1,0 +1,51 @@
+"""Choosing plans to measure that differ enough to be worth it. A search's best few are often near twins."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from placement.envs.executors.backends import kind_of
+from placement.envs.plan import Plan
+from placement.envs.problem import Problem
+from placement.envs.simulator import plan_to_arrays
+
+# Two plans are twins unless this share of the work moves, or one has this share more stages.
+MOVED_WORK = 0.1
+MORE_STAGES = 0.2
+WARINESS = 3.0
+
+
+def _are_twins(problem: Problem, first: Plan, second: Plan) -> bool:
+    fewer, more = sorted((len(first.stages), len(second.stages)))
+    if more > fewer * (1 + MORE_STAGES):
+        return False
+    (here, _), (there, _) = plan_to_arrays(problem, first), plan_to_arrays(problem, second)
+    work = problem.seconds[np.arange(len(here)), here]
+    shared = np.zeros((len(problem.cluster),) * 2)
+    np.add.at(shared, (here, there), work)
+    # Trading two like devices for each other changes nothing.
+    kinds = np.array([kind_of(device) for device in problem.cluster.devices])
+    kept = (shared * (kinds[:, None] == kinds)).max(axis=1).sum()
+    return bool(kept >= (1 - MOVED_WORK) * work.sum())
+
+
+def varied(problem: Problem, plans: Sequence[Plan], known: Sequence[Plan] = ()) -> list[Plan]:
+    """The plans in their order, without those that resemble an earlier one or a `known` one."""
+    chosen: list[Plan] = []
+    for plan in plans:
+        if not any(_are_twins(problem, plan, other) for other in (*known, *chosen)):
+            chosen.append(plan)
+    return chosen
+
+
+def wary_of_cuts(problem: Problem) -> Problem:
+    """With dearer stages and cuts, a search keeps only the splits that gain most. Those hold up best."""
+    tables = problem.tables
+    costs = replace(
+        problem.costs,
+        launch=WARINESS * tables.launch,
+        link_latency=WARINESS * tables.latency[:-1, :-1],
+        cut_seconds=WARINESS * tables.cut_seconds,
+    )
+    return Problem(problem.graph, problem.cluster, costs=costs, objective=problem.objective)
