@@ -129,10 +129,8 @@ def _max_bytes(args: argparse.Namespace) -> int:
 
 def _check_output(args: argparse.Namespace) -> None:
     check_writable(args.output)
-    target = Path(args.output)
-    inputs = [Path(path).resolve() for path in (*args.data, vars(args).get("ranker")) if path]
-    if target.resolve() in inputs or (target.suffix == ".npz" and target.exists()):
-        raise InputError(f"{args.output}: the output would overwrite data or the ranker; choose another name")
+    found = [str(path) for folder in args.data for path in Path(folder).rglob("*.npz")]
+    options.check_not_input(args.output, *args.data, *found, vars(args).get("ranker"))
 
 
 def _show(result: dict[str, Any]) -> None:

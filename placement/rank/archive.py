@@ -38,13 +38,19 @@ class Archive:
                 f"the archive inflates to {inflated / 2**20:,.1f} MiB, over the limit of "
                 f"{max_bytes / 2**20:,.1f} MiB; if you trust it, raise the limit with --max-bytes"
             )
+        for key, member in self._members.items():
+            if member.filename.endswith(".npy"):
+                self._header(key)
 
     def __contains__(self, key: str) -> bool:
         return key in self._members
 
     def shape(self, key: str) -> tuple[int, ...]:
-        with self._opened(key) as (_, header):
-            return header.shape
+        return self._header(key).shape
+
+    def _header(self, key: str) -> Header:
+        with self._opened(key, kinds=None) as (_, header):
+            return header
 
     def text(self, key: str) -> str:
         with self._opened(key, kinds="U") as (stream, header):
@@ -69,7 +75,7 @@ class Archive:
                 yield _whole(stream, header._replace(shape=(rows, *header.shape[1:])))
 
     @contextmanager
-    def _opened(self, key: str, kinds: str = "biuf") -> Iterator[tuple[IO[bytes], Header]]:
+    def _opened(self, key: str, kinds: str | None = "biuf") -> Iterator[tuple[IO[bytes], Header]]:
         if key not in self._members:
             raise InputError(f"the key {key!r} is missing; the file has {some(self._members, 10) or 'none'}")
         try:
@@ -77,7 +83,7 @@ class Archive:
                 header = _read_header(stream)
                 if header.dtype.hasobject:
                     raise InputError(f"{key!r} is a pickled array, which could run code; it is not loaded")
-                if header.dtype.kind not in kinds:
+                if kinds is not None and header.dtype.kind not in kinds:
                     wanted = "text" if kinds == "U" else "numbers"
                     raise InputError(f"{key!r} must hold {wanted}, not {header.dtype}")
                 declared = math.prod(header.shape) * header.dtype.itemsize

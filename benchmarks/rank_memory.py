@@ -1,0 +1,45 @@
+"""Peak memory of training on the 21,918-node graph, with segments and whole. Its labels are made up."""
+
+import argparse
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from multiprocessing import get_context
+
+import numpy as np
+
+import placement as pl
+from benchmarks.common import add_data_option, data_file, print_table
+from benchmarks.rank_common import SEEDS, keep
+
+FILE = "tpugraphs/npz/layout/nlp/default/test/3a0c5517a87df8d82fd637b83298a3ba.npz"
+SEGMENT_SIZE = 1000
+
+
+def peak_bytes(path, seed, settings):
+    """Of the whole process, with Python, torch and the data."""
+    graph = pl.load_configs(path)
+    graph = replace(graph, runtimes=np.random.default_rng(seed).uniform(1, 2, len(graph)))
+    pl.train_ranker(graph, seed=seed, **settings)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def most_bytes(path, **settings):
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        return max(pool.submit(peak_bytes, path, seed, settings).result() for seed in SEEDS)
+
+
+def rows(path):
+    for model in ("sage", "default"):
+        whole = most_bytes(path, model=model, segment_size=None, steps=3)
+        parts = most_bytes(path, model=model, segment_size=SEGMENT_SIZE, steps=10)
+        keep(f"memory-{model}", {"whole": whole, "segments": parts})
+        yield model, f"{whole / 1e9:.2f} GB", f"{parts / 1e9:.2f} GB", f"{parts / whole:.2f}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_data_option(parser)
+    path = data_file(parser.parse_args().data, FILE)
+    print_table(["Model", "Whole graph", f"Segments of {SEGMENT_SIZE:,}", "Ratio"], rows(path))
