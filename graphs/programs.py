@@ -157,7 +157,7 @@ def _users_code(file: str) -> Iterator[None]:
     except PlacementError:
         raise
     except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and error.name in ("jax", "jaxlib"):
+        if isinstance(error, ModuleNotFoundError) and str(error.name).partition(".")[0] in ("jax", "jaxlib"):
             import_extra("jax", "jax")
         lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
         where = f"line {lines[-1]}: " if lines else ""

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "3"
 
 from placement.cli import main  # also turns the libraries' usage reports off
 

@@ -5,7 +5,7 @@ Dispatch is asynchronous, so one thread starts all the stages and the devices ov
 
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ import numpy as np
 
 from placement.envs.cluster import Cluster, Device
 from placement.envs.executors.interface import Runnable, Values
-from placement.envs.executors.traced import Boxes, Call, Site, Stages
+from placement.envs.executors.traced import Boxes, Call, Site, Stages, TracedRunnable
 from placement.envs.plan import Plan
 from placement.envs.tuned.jit import jit
 from placement.graphs.errors import InputError
@@ -46,6 +46,19 @@ def _resolve(device: Device) -> Any:
     return found[number]
 
 
+@cache
+def _default_sharding() -> Any:
+    return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+
+
+def _put(values: Sequence[Any], sharding: Any) -> list[Any]:
+    placed = list(values)
+    if away := [i for i, value in enumerate(placed) if getattr(value, "sharding", None) != sharding]:
+        for i, value in zip(away, jax.device_put([placed[i] for i in away], sharding), strict=True):
+            placed[i] = value
+    return placed
+
+
 class JaxSite(Site):
     def __init__(self, device: Device, model: str, tuned: bool = True) -> None:
         self.name, self.device = device.name, _resolve(device)
@@ -55,14 +68,7 @@ class JaxSite(Site):
         self._compiled = lru_cache(COMPILED_STAGES_KEPT)(self._compile)
 
     def put(self, values: Sequence[Any]) -> list[Any]:
-        placed = list(values)
-        if away := [i for i, value in enumerate(placed) if not self._is_here(value)]:
-            for i, value in zip(away, jax.device_put([placed[i] for i in away], self._sharding), strict=True):
-                placed[i] = value
-        return placed
-
-    def _is_here(self, value: Any) -> bool:
-        return getattr(value, "sharding", None) == self._sharding
+        return _put(values, self._sharding)
 
     def jitted(self, function: Callable[..., Any], suffix: str = "") -> Callable[..., Any]:
         """Naming the outputs' device also moves a stage that has no inputs."""
@@ -86,10 +92,11 @@ class JaxSite(Site):
             value.block_until_ready()
 
 
-class _JaxRunnable(Runnable):
+class _JaxRunnable(TracedRunnable):
     """Weights that are arguments may come with a request's inputs."""
 
     def __init__(self, program: Program) -> None:
+        self.program = program
         self._held = {x.name: x.example for x in program.signature.leaves if x.name in program.weights}
 
     def changed_weights(self, inputs: Values) -> dict[str, Any]:
@@ -102,6 +109,10 @@ class _JaxRunnable(Runnable):
         self._held.update(changed)
         return changed
 
+    def deliver(self, inputs: Values, outputs: Values) -> list[Any]:
+        """On JAX's default device, since arrays on different devices cannot be used together."""
+        return _put([outputs[name] for name in self.program.results], _default_sharding())
+
     def to_numpy(self, outputs: Values) -> dict[str, np.ndarray]:
         def plain(value: Any) -> np.ndarray:
             is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
@@ -111,7 +122,8 @@ class _JaxRunnable(Runnable):
 
 
 class JaxStages(Stages, _JaxRunnable):
-    def __init__(self, program: Program, plan: Plan, sites: dict[str, JaxSite]) -> None:
+    def __init__(self, program: Program, plan: Plan, sites: dict[str, JaxSite], sequential: bool) -> None:
+        self._sequential = sequential
         Stages.__init__(self, program, plan, sites)
         _JaxRunnable.__init__(self, program)
 
@@ -124,6 +136,8 @@ class JaxStages(Stages, _JaxRunnable):
     def launch(self, boxes: Boxes) -> Callable[[], None]:
         for task in self.tasks:
             task.run(boxes)
+            if self._sequential:
+                jax.block_until_ready(list(boxes.values()))
         return lambda: self.sites[0].wait(list(boxes[None].values()))
 
 
@@ -132,7 +146,7 @@ class JaxWhole(_JaxRunnable):
 
     def __init__(self, program: Program, site: JaxSite) -> None:
         super().__init__(program)
-        self._program, self._site, self.precisions = program, site, {site.name: site.precision}
+        self._site, self.precisions = site, {site.name: site.precision}
         self._function = site.jitted(program.original)
         self._names = [leaf.name for leaf in program.signature.leaves if leaf.kind is not None]
         self._weights = dict(zip(self._held, site.put(list(self._held.values())), strict=True))
@@ -143,19 +157,20 @@ class JaxWhole(_JaxRunnable):
         given = self._site.put([self._weights[n] if n in self._weights else inputs[n] for n in self._names])
         results = self._function(*given)
         self._site.wait(results)
-        return dict(zip(self._program.results, results, strict=True))
+        return dict(zip(self.program.results, results, strict=True))
 
 
 class JaxExecutor:
     def __init__(self, graph: Graph, cluster: Cluster) -> None:
         self._program: Program = graph.source.model
         self._program.check_runnable()
+        self._sequential = cluster.execution == "sequential"
         self.sites = {d.name: JaxSite(d, graph.name) for d in cluster.devices if d.backend == "jax"}
 
     def __call__(self, plan: Plan, /) -> Runnable:
         if len(plan.stages) == 1 and plan.stages[0].device in self.sites:
             return JaxWhole(self._program, self.sites[plan.stages[0].device])
-        return JaxStages(self._program, plan, self.sites)
+        return JaxStages(self._program, plan, self.sites, self._sequential)
 
     def example_inputs(self, seed: int = 0) -> Values:
         """The user's own, on JAX's default device."""

@@ -3,6 +3,7 @@
 import numpy as np
 
 from placement.envs.cluster import Cluster, Device
+from placement.envs.executors.cores import core_sets
 from placement.envs.executors.interface import Executor
 from placement.graphs.graph import Graph
 from placement.graphs.programs import trace
@@ -12,10 +13,8 @@ LIBRARY = "torch"
 
 
 def find_devices() -> list[Device]:
-    """The GPUs and the CPU; with no GPU, the whole CPU and its two halves."""
+    """The GPUs and the CPU; with no GPU, sets of the CPU's cores too."""
     import torch
-
-    from placement.envs.executors.torch_stages import usable_cores
 
     gpus = [
         Device(
@@ -26,11 +25,10 @@ def find_devices() -> list[Device]:
         )
         for n in range(torch.cuda.device_count())
     ]
-    cores = usable_cores()
-    parts = {"torch-cpu": cores}
-    if not gpus and (half := len(cores) // 2):
-        parts |= {"torch-half0": cores[:half], "torch-half1": cores[half:]}
-    return gpus + [Device(name, backend="torch", target="cpu", cores=own) for name, own in parts.items()]
+    cpus = [
+        Device(f"torch-{name}", backend="torch", target="cpu", cores=cores) for name, cores in core_sets()
+    ]
+    return [*gpus, cpus[0]] if gpus else cpus
 
 
 def make_executor(graph: Graph, cluster: Cluster) -> Executor:

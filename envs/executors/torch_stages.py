@@ -4,7 +4,6 @@ Kernels release the GIL, so the devices overlap. `Tensor.to` orders a copy with 
 """
 
 import contextlib
-import os
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -16,20 +15,15 @@ import numpy as np
 import torch
 
 from placement.envs.cluster import Cluster, Device
+from placement.envs.executors.cores import check_cores, mask_of, pin, thread_count
 from placement.envs.executors.interface import Runnable, Values
-from placement.envs.executors.traced import Boxes, Call, Site, Stages, Task
+from placement.envs.executors.traced import Boxes, Call, Site, Stages, Task, TracedRunnable
 from placement.envs.plan import Plan
 from placement.graphs.errors import InputError
 from placement.graphs.graph import Graph
 from placement.graphs.traced.program import Piece, Program
 
 Result = TypeVar("Result")
-
-
-def usable_cores() -> tuple[int, ...]:
-    if hasattr(os, "sched_getaffinity"):
-        return tuple(sorted(os.sched_getaffinity(0)))
-    return tuple(range(os.cpu_count() or 1))
 
 
 def _resolve(device: Device) -> torch.device:
@@ -46,19 +40,19 @@ def _resolve(device: Device) -> torch.device:
     return torch.device("cuda", number)
 
 
-def _start_thread(cores: Sequence[int]) -> None:
+def _start_thread(device: Device) -> None:
     torch.set_grad_enabled(False)
-    if cores:
+    if threads := thread_count(device):
         torch.get_num_threads()  # else the first op would put this thread back to the process's count
-        torch.set_num_threads(len(cores))
-        with contextlib.suppress(AttributeError, OSError):  # pinning helps, and is not needed
-            os.sched_setaffinity(0, cores)
+        torch.set_num_threads(threads)
+        pin(mask_of(device))
 
 
 class TorchSite(Site):
     def __init__(self, device: Device) -> None:
-        self.name, self.device, self.cores = device.name, _resolve(device), device.cores
-        self.is_part_of_cpu = bool(self.cores) and not set(usable_cores()) <= set(self.cores)
+        check_cores(device)
+        self.name, self.device, self.cores = device.name, _resolve(device), set(device.cores)
+        self._described, self._is_part_of_cpu = device, thread_count(device) is not None
         self.precision = "f32" if self.device.type == "cpu" else "tf32"  # cuDNN's default for convolutions
 
     @cached_property
@@ -66,12 +60,12 @@ class TorchSite(Site):
         """It ends when this site is collected."""
         before = torch.get_num_threads()
         thread = ThreadPoolExecutor(1, f"placement-{self.name}")
-        thread.submit(_start_thread, self.cores if self.is_part_of_cpu else ()).result()
+        thread.submit(_start_thread, self._described).result()
         torch.set_num_threads(before)  # it is also the default for threads that start later
         return thread
 
     def call(self, work: Callable[[], Result]) -> Result:
-        if self.is_part_of_cpu:
+        if self._is_part_of_cpu:
             return self.thread.submit(work).result()
         with torch.no_grad():
             return work()
@@ -108,13 +102,23 @@ def _to_numpy(value: Any) -> np.ndarray:
     return value.numpy(force=True)
 
 
-class _TorchRunnable(Runnable):
+class _TorchRunnable(TracedRunnable):
+    def deliver(self, inputs: Values, outputs: Values) -> list[Any]:
+        """On the device of the first input. An input that the model writes to is written to."""
+        home = next((tensor.device for tensor in inputs.values()), torch.device("cpu"))
+        written = {new: inputs[old] for old, new in self.program.updates.items() if old in inputs}
+        with torch.no_grad():
+            for name, tensor in written.items():
+                tensor.copy_(outputs[name])
+        results = [written.get(name, outputs[name]) for name in self.program.results]
+        return [x.to(home) if isinstance(x, torch.Tensor) else x for x in results]
+
     def to_numpy(self, outputs: Values) -> dict[str, np.ndarray]:
         return {name: _to_numpy(value) for name, value in outputs.items()}
 
 
 class TorchStages(Stages, _TorchRunnable):
-    def __init__(self, program: Program, plan: Plan, sites: dict[str, TorchSite]) -> None:
+    def __init__(self, program: Program, plan: Plan, sites: dict[str, TorchSite], sequential: bool) -> None:
         super().__init__(program, plan, sites)
         self._homes = [sites[stage.device] for stage in plan.stages]
         self._awaited: list[list[int]] = []  # for each task, the earlier ones that must have ended
@@ -122,7 +126,9 @@ class TorchStages(Stages, _TorchRunnable):
         latest: dict[TorchSite, int] = {}
         for i, (task, home) in enumerate(zip(self.tasks, self._homes, strict=True)):
             sharing = [
-                turn for other, turn in latest.items() if other is home or {*other.cores} & {*home.cores}
+                turn
+                for other, turn in latest.items()
+                if other is home or sequential or other.cores & home.cores
             ]
             self._awaited.append(sorted({*sharing, *(maker[n] for n in task.piece.inputs if n in maker)}))
             maker.update(dict.fromkeys(task.piece.outputs, i))
@@ -151,15 +157,15 @@ class TorchWhole(_TorchRunnable):
     """The user's module, run eagerly."""
 
     def __init__(self, program: Program, site: TorchSite) -> None:
-        self._program, self._site, self.precisions = program, site, {site.name: site.precision}
+        self.program, self._site, self.precisions = program, site, {site.name: site.precision}
         self._turn = threading.Lock() if program.state else contextlib.nullcontext()
         self.reset()
 
     def reset(self) -> None:
-        self._run = self._program.original()
+        self._run = self.program.original()
 
     def __call__(self, inputs: Values, /) -> Values:
-        names = self._program.examples
+        names = self.program.examples
         given = dict(zip(names, self._site.put([inputs[name] for name in names]), strict=True))
         with self._turn:
             outputs: Values = self._site.call(lambda: self._run(given))
@@ -171,6 +177,7 @@ class TorchExecutor:
     def __init__(self, graph: Graph, cluster: Cluster) -> None:
         self._program: Program = graph.source.model
         self._program.check_runnable()
+        self._sequential = cluster.execution == "sequential"
         self.sites = {d.name: TorchSite(d) for d in cluster.devices if d.backend == "torch"}
 
     def __call__(self, plan: Plan, /) -> Runnable:
@@ -179,7 +186,7 @@ class TorchExecutor:
         held = (*program.weights.values(), *program.state.values(), *program.examples.values())
         if len(plan.stages) == 1 and site and all(tensor.device == site.device for tensor in held):
             return TorchWhole(program, site)
-        return TorchStages(program, plan, self.sites)
+        return TorchStages(program, plan, self.sites, self._sequential)
 
     def example_inputs(self, seed: int = 0) -> Values:
         """The user's own."""

@@ -71,7 +71,20 @@ class Task:
                 boxes[place][name] = value
 
 
-class Stages(Runnable):
+class TracedRunnable(Runnable):
+    program: Program
+
+    @abstractmethod
+    def deliver(self, inputs: Values, outputs: Values) -> list[Any]:
+        """The leaves of the model's result, on the device where its caller expects them."""
+
+    def call_model(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Take and return what the model itself does."""
+        inputs = self.program.signature.bind(args, kwargs)
+        return self.program.assemble(self.deliver(inputs, self(inputs)))
+
+
+class Stages(TracedRunnable):
     """A plan of a traced program. Subclasses say how a request's tasks are started."""
 
     def __init__(self, program: Program, plan: Plan, sites: Mapping[str, Site]) -> None:

@@ -29,6 +29,8 @@ _canonical = cache(lambda dtype, _x64: jax.dtypes.canonicalize_dtype(dtype, allo
 
 
 def kind_of(value: Any) -> tuple[tuple[int, ...], Any] | None:
+    if isinstance(value, jax.core.Tracer):
+        raise InputError("a placed function cannot be inside jit, grad or vmap; place the outer function")
     if isinstance(value, _ARRAYS):
         return value.shape, _canonical(value.dtype, jax.config.jax_enable_x64)
     return ((), jax.typeof(value).dtype) if type(value) in TRACED_NUMBERS[0] else None

@@ -99,6 +99,10 @@ class _Reader:
                 self._fixed[node] = operator.attrgetter(node.target)(self._exported.graph_module)
             elif node.target is operator.getitem and isinstance(self._known.get(node.args[0]), list):
                 self._known[node] = self._known[node.args[0]][node.args[1]]
+            elif node.target is aten.clone.default and "dropout" in str(node.meta.get("torch_fn")):
+                self._known[node] = self._known[
+                    node.args[0]
+                ]  # it is switched off, and eagerly copies nothing
             elif node.op == "call_function" and node.target is not aten._assert_tensor_metadata.default:
                 self._step(node)
         self._outputs(graph.find_nodes(op="output")[0].args[0])
@@ -194,6 +198,9 @@ def _runner(
     node: Node, read: Sequence[Node], fixed: Mapping[Node, Any], several: bool
 ) -> Callable[..., Sequence[Any]]:
     target: Any = REPLACED.get(node.target, node.target)
+    mentioned: list[Node] = []
+    torch.fx.map_arg((node.args, node.kwargs), mentioned.append)
+    inputs_lead = mentioned == list(read) == list(node.args[: len(read)])  # as most ops are, and it is quick
 
     @cache
     def arguments_on(device: torch.device) -> Any:
@@ -204,16 +211,17 @@ def _runner(
             return _moved_subgraph(value, device) if isinstance(value, GraphModule) else _moved(value, device)
 
         args, kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), moved)
-        takes_device = any(
-            a.name == "device" for a in getattr(getattr(target, "_schema", None), "arguments", ())
-        )
-        return args, {**kwargs, "device": device} if takes_device and not read else kwargs
+        parameters = getattr(getattr(target, "_schema", None), "arguments", ())
+        is_factory = not read and any(parameter.name == "device" for parameter in parameters)
+        return args, {**kwargs, "device": device} if is_factory else dict(kwargs)
 
     def run(device: torch.device, *values: Any) -> Sequence[Any]:
-        args, kwargs = torch.fx.map_arg(
-            arguments_on(device), dict(zip(read, values, strict=True)).__getitem__
-        )
-        made = target(*args, **kwargs)
+        args, kwargs = arguments_on(device)
+        if inputs_lead:
+            made = target(*values, *args[len(values) :], **kwargs)
+        else:
+            args, kwargs = torch.fx.map_arg((args, kwargs), dict(zip(read, values, strict=True)).__getitem__)
+            made = target(*args, **kwargs)
         return made if several else (made,)
 
     return run

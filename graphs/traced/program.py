@@ -59,8 +59,8 @@ class Piece:
     def run(self, device: Any, weights: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
         values = dict(zip((*self.weights, *self.inputs), (*weights, *inputs), strict=True))
         for step, spent in zip(self.steps, self._spent, strict=True):
-            made = step.run(device, *[values[name] for name in step.inputs])
-            values.update(zip(step.outputs, made, strict=True))
+            for i, value in enumerate(step.run(device, *map(values.__getitem__, step.inputs))):
+                values[step.outputs[i]] = value
             for name in spent:
                 del values[name]
         return [values[name] for name in self.outputs]
@@ -113,7 +113,7 @@ class Program:
         return tuple(dict.fromkeys([*self.results, *written]))
 
     @cached_property
-    def _live(self) -> dict[str, Step]:
+    def live(self) -> dict[str, Step]:
         needed = {*self.results, *self.updates.values()}
         live = []
         for step in reversed(self.steps):
@@ -127,7 +127,7 @@ class Program:
         """Values that come cheaply from weights alone, with the step that makes each."""
         final = {*self.results, *self.updates.values()}
         folded: dict[str, Step] = {}
-        for step in self._live.values():
+        for step in self.live.values():
             constant = all(name in self.weights or name in folded for name in step.inputs)
             if constant and step.light and not step.effect and final.isdisjoint(step.outputs):
                 folded.update(dict.fromkeys(step.outputs, step))
@@ -137,7 +137,7 @@ class Program:
     def ops(self) -> dict[str, Step]:
         """The steps that are placed."""
         folded = set(self._folded.values())
-        return {name: step for name, step in self._live.items() if step not in folded}
+        return {name: step for name, step in self.live.items() if step not in folded}
 
     @cached_property
     def _turn(self) -> dict[Step, int]:

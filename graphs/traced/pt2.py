@@ -56,6 +56,7 @@ def read_pt2(
         raise
     except Exception as error:
         raise InputError(f"not a readable .pt2 file: {describe_failure(error)}") from error
+    _part_hollow_tensors(exported)
     return exported, *_fix_shapes(exported, dims, default_dims)
 
 
@@ -79,6 +80,15 @@ def _copy_checked(path: str, target: Path) -> None:
         for name in dict.fromkeys(copied):
             with source.open(entries[name]) as old, copy.open(f"model/{name}", "w", force_zip64=True) as new:
                 copyfileobj(old, new)
+
+
+def _part_hollow_tensors(exported: torch.export.ExportedProgram) -> None:
+    """The file stores all meta tensors as one, which would make them look tied."""
+    for table in (exported.state_dict, exported.constants):
+        for name, tensor in list(table.items()):
+            if tensor.is_meta:
+                own = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+                table[name] = torch.nn.Parameter(own, False) if isinstance(tensor, torch.nn.Parameter) else own
 
 
 def _payloads(table: Any) -> Iterator[str]:
