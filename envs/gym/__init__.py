@@ -1,0 +1,1 @@
+"""The Gymnasium environments, and the batched scoring that they share with the trainers."""
