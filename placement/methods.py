@@ -19,10 +19,19 @@ METHODS = {
     "contiguous": "placement.placers.contiguous:contiguous",
     "anneal": "placement.placers.annealing:anneal",
     "exact": "placement.placers.exact:exact",
+    "hsdag": "placement.learn.placers:hsdag",
+    "hsdag-paper": "placement.learn.placers:hsdag_paper",
+    "placeto": "placement.learn.placers:placeto",
+    "placeto-paper": "placement.learn.placers:placeto_paper",
+    "rnn": "placement.learn.placers:rnn",
 }
 
 
-def find_placer(method: str) -> "Placer":
+def check_method(method: str) -> None:
     if method not in METHODS:
         raise InputError(unknown("method", method, METHODS))
+
+
+def find_placer(method: str) -> "Placer":
+    check_method(method)
     return pkgutil.resolve_name(METHODS[method])

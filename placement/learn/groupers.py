@@ -1,0 +1,147 @@
+"""Groupers: from node embeddings to the groups of each sample."""
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch_geometric.nn import SimpleConv
+
+from placement.learn.choices import FORBIDDEN, Choices, draw, log_softmax, to_numpy
+from placement.learn.encoders import mlp
+from placement.learn.grouping import Grouping, group
+from placement.learn.instance import Instance
+
+MOST_PARTNERS = 7
+ALONE_PRIOR = 0.4
+MOST_GROUPS = 256
+GROUPS_PER_DEVICE = 20
+
+
+def _own_numbers(instance: Instance, samples: int) -> np.ndarray:
+    return np.tile(np.arange(instance.nodes.count), (samples, 1))
+
+
+def _joinable_edges(instance: Instance) -> np.ndarray:
+    source, target = instance.nodes.coarse.edges
+    return np.flatnonzero(instance.kinds[source] == instance.kinds[target])
+
+
+class NoGrouper(nn.Module):
+    """The groups are the nodes that coarsening made."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+
+    def forward(self, z: Tensor, instance: Instance, samples: int, rng: np.random.Generator) -> Grouping:
+        return group(instance, _own_numbers(instance, samples), z)
+
+
+class BestEdge(nn.Module):
+    """HSDAG's parsing: each node keeps its best incident edge, and is pooled in proportion to its score."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.score = mlp(width, width, 1)
+
+    def forward(self, z: Tensor, instance: Instance, samples: int, rng: np.random.Generator) -> Grouping:
+        edges = instance.nodes.coarse.edges[:, _joinable_edges(instance)]
+        node, other = edges.ravel(), edges[::-1].ravel()
+        source, target = instance.tensor(edges)
+        scores = torch.sigmoid(self.score(z[source] * z[target])).ravel().repeat(2)
+        ranked = np.lexsort((-to_numpy(scores), node))
+        kept = ranked[np.unique(node[ranked], return_index=True)[1]]
+        partner = _own_numbers(instance, samples)
+        partner[:, node[kept]] = other[kept]
+        gate = z.new_ones(len(z)).index_copy(0, instance.tensor(node[kept]), scores[instance.tensor(kept)])
+        return group(instance, partner, z * gate[:, None])
+
+
+class _Options(NamedTuple):
+    """What each node may do. Option 0 is to stay alone."""
+
+    partner: np.ndarray  # (nodes, options)
+    cells: Tensor  # the places in that table that hold an edge, and for each
+    node: Tensor  # the node that chooses
+    other: Tensor  # and the one that it would join
+    log_prior: Tensor  # (nodes, options)
+
+
+_OPTIONS: WeakKeyDictionary[Instance, _Options] = WeakKeyDictionary()
+
+
+class SampledParse(nn.Module):
+    """Parsing in which each node draws the edge that it keeps, or stays alone.
+
+    A node may join a parent, or a child if it has no parent. So a fork need not be glued to its branches,
+    and a chain can be cut anywhere. The draw has a log-probability, so the reward trains the scores directly.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.score = mlp(3 * width, width, 1)
+
+    def forward(self, z: Tensor, instance: Instance, samples: int, rng: np.random.Generator) -> Grouping:
+        options = _OPTIONS.get(instance) or _OPTIONS.setdefault(instance, _find_options(instance))
+        own, other = z[options.node], z[options.other]
+        scores = self.score(torch.cat([own * other, own, other], dim=1)).ravel()
+        logits = options.log_prior.ravel().index_add(0, options.cells, scores).view_as(options.log_prior)
+        log_probs = log_softmax(logits, options.log_prior > FORBIDDEN)
+        rows = _own_numbers(instance, samples).ravel()
+        drawn = draw(log_probs, rows, rng)
+        choices = Choices(log_probs, rows, drawn, np.arange(len(rows)), options.log_prior)
+        return group(instance, options.partner[rows, drawn].reshape(samples, -1), z, choices)
+
+
+def _find_options(instance: Instance) -> _Options:
+    nodes, joinable = instance.nodes, _joinable_edges(instance)
+    source, target = nodes.coarse.edges[:, joinable]
+    is_root = nodes.coarse.degrees[1, source] == 0
+    node, other = np.concatenate([target, source[is_root]]), np.concatenate([source, target[is_root]])
+    cost = instance.cut_seconds[np.concatenate([joinable, joinable[is_root]])]
+    ranked = np.lexsort((-cost, node))
+    node, other = node[ranked], other[ranked]
+    column = 1 + np.arange(len(node)) - np.searchsorted(node, node)
+    kept = (column <= MOST_PARTNERS) & (nodes.follows[node] == node)
+    node, other, column = node[kept], other[kept], column[kept]
+
+    partner = np.repeat(np.arange(nodes.count)[:, None], column.max(initial=0) + 1, axis=1)
+    partner[node, column] = other
+    log_prior = np.full(partner.shape, FORBIDDEN)
+    log_prior[:, 0] = np.log(ALONE_PRIOR)
+    log_prior[node, column] = np.log((1 - ALONE_PRIOR) / np.bincount(node)[node])
+    return _Options(
+        partner, *map(instance.tensor, (node * partner.shape[1] + column, node, other, log_prior))
+    )
+
+
+class LearnedGrouper(nn.Module):
+    """Mirhoseini et al.'s: a feed-forward network sends each node to one of min(256, 20 x devices) groups.
+
+    Its groups may form cycles. That is harmless here, since encoders read the graph of nodes.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.neighbours = SimpleConv("mean")
+        self.assign = mlp(3 * width, width, MOST_GROUPS)
+
+    def forward(self, z: Tensor, instance: Instance, samples: int, rng: np.random.Generator) -> Grouping:
+        graph, count = instance.structure, instance.nodes.count
+        groups = min(MOST_GROUPS, GROUPS_PER_DEVICE * len(instance.problem.cluster))
+        seen = torch.cat(
+            [z, self.neighbours(z, graph.edges), self.neighbours(z, graph.reversed_edges)], dim=1
+        )
+        log_probs = torch.log_softmax(self.assign(seen)[:, :groups], dim=1)
+        partner = _own_numbers(instance, samples).ravel()
+        slot = np.flatnonzero(instance.nodes.follows[partner] == partner)
+        rows = partner[slot]
+        drawn = draw(log_probs, rows, rng)
+        label = (slot // count * groups + drawn) * count + instance.kinds[rows]
+        _, first, label = np.unique(label, return_index=True, return_inverse=True)
+        partner[slot] = rows[first][label]
+        return group(instance, partner.reshape(samples, count), z, Choices(log_probs, rows, drawn, slot))
+
+
+GROUPERS = {"parse": SampledParse, "best-edge": BestEdge, "learned": LearnedGrouper, "none": NoGrouper}
