@@ -36,6 +36,7 @@ _HOMES = {
     "place": "placement.api",
     "jit": "placement.envs.tuned.jit",
     "autotune": "placement.tune.api",
+    "predict_from_stages": "placement.envs.profiling.stages",
     "place_model": "placement.placed",
     "compile_plan": "placement.proof",
     "measure": "placement.proof",

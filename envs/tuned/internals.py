@@ -4,7 +4,7 @@ JAX has no hook between lowering and compiling. Telling signatures apart in Pyth
 array of each call, so the drop-in is JAX's own C++ dispatcher with another function for its cache misses.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any
 
@@ -55,6 +55,24 @@ def first_device(lowered: Any) -> Any:
     return lowered._lowering._device_list[0]
 
 
-def kept_inputs(lowered: Any) -> list[int]:
-    """Which leaves of the arguments the program reads. JAX drops the others from its signature."""
-    return sorted(lowered._lowering.compile_args["kept_var_idx"])
+def read_leaves(jitted: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The leaves of the arguments that the program reads. JAX drops static and unused ones."""
+    import jax
+
+    info = jitted._jit_info
+    static = {position % len(args) for position in info.static_argnums if -len(args) <= position < len(args)}
+    positional = [value for position, value in enumerate(args) if position not in static]
+    named = {name: value for name, value in kwargs.items() if name not in info.static_argnames}
+    leaves = jax.tree.leaves((positional, named))
+    kept = jitted.lower(*args, **kwargs)._lowering.compile_args["kept_var_idx"]
+    return [leaf for position, leaf in enumerate(leaves) if position in kept]
+
+
+def unwrapped(function: Any) -> tuple[Any, dict[str, Any]]:
+    """The function inside a `jax.jit` and the keywords that shape its program; any other as it is."""
+    if type(function).__name__ != "PjitFunction":
+        return function, {}
+    info = function._jit_info
+    names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames", "keep_unused")
+    keywords = {name: getattr(info, name) for name in names}
+    return function._fun, {**keywords, "compiler_options": dict(info.compiler_options_kvs)}

@@ -41,9 +41,10 @@ class Pool:
     Workers start on first use and live until they fail or the pool closes, so what a task keeps in its
     module (`functools.cache`, say) serves that worker's later tasks. They die with this process.
 
-    `workers` defaults to the usable cores. `env` is added to their environment. With `ray`, the address of
-    a running cluster, they are spread over its nodes and each reserves `resources`, such as {"GPU": 1}. A
-    task whose Ray worker is taken away, as when its node goes down, runs once more on another.
+    `workers` defaults to one for each usable core, or with `spread` one for each machine. `env` is added to
+    their environment. With `ray`, the address of a running cluster, they run on its nodes and each reserves
+    `resources`, such as {"GPU": 1}. A task whose Ray worker is taken away, as when its node goes down, runs
+    once more on another.
     """
 
     def __init__(
@@ -53,14 +54,17 @@ class Pool:
         ray: str | None = None,
         env: Mapping[str, str] | None = None,
         resources: Mapping[str, float] | None = None,
+        spread: bool = False,
     ) -> None:
         if workers is not None and workers < 1:
             raise InputError(f"a pool needs 1 worker or more, not {workers}")
         self._on_ray, self._env, self._resources = ray is not None, env or {}, resources or {}
         if ray is not None:
             ray_nodes.connect(ray)
-        room = len(ray_nodes.seats(self._resources)) if self._on_ray else core_count()
-        self.size = workers or room
+        hosts = (
+            [node.host for node in ray_nodes.seats(self._resources)] if self._on_ray else [""] * core_count()
+        )
+        self.size = workers or len(set(hosts) if spread else hosts)
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._workers: dict[int, Worker] = {}
         self._closed = False

@@ -27,6 +27,7 @@ class FlagFile:
     plain: dict[str, Flags] = field(default_factory=dict)
     numerics: dict[str, Flags] = field(default_factory=dict)
     builtin: bool = True  # whether it extends the built-in space or replaces it
+    path: str = ""
 
     def flags(self, platform: str, numerics: bool) -> Flags:
         risky = self.numerics.get(platform, {})
@@ -50,7 +51,7 @@ def read_flag_file(path: PathLike) -> FlagFile:
             risky = table.pop("numerics", {}) if isinstance(table, dict) else {}
             plain[platform] = _flags(table, platform)
             numerics[platform] = _flags(risky, f"{platform}.numerics")
-        return FlagFile(plain, numerics, builtin)
+        return FlagFile(plain, numerics, builtin, str(path))
 
 
 def _flags(table: object, title: str) -> Flags:
@@ -95,7 +96,8 @@ class Space:
         self.key = digest(flags, self._variants)
 
     def settings(self, point: Point) -> Settings:
-        chosen = [(name, values[n - 1]) if n else None for (name, values), n in self._paired(point)]
+        knobs = zip(self.knobs, point, strict=True)
+        chosen = [(name, values[n - 1]) if n else None for (name, values), n in knobs]
         split = len(self.sizes)
         return Settings(dict(filter(None, chosen[split:])), dict(filter(None, chosen[:split])))
 
@@ -128,6 +130,3 @@ class Space:
         knob = rng.randrange(len(self.knobs))
         choices = len(self.knobs[knob][1]) + 1
         return (*point[:knob], (point[knob] + rng.randrange(1, choices)) % choices, *point[knob + 1 :])
-
-    def _paired(self, point: Point) -> Iterator[tuple[tuple[str, Sequence[Any]], int]]:
-        return zip(self.knobs, point, strict=True)

@@ -1,0 +1,55 @@
+"""Tuning from Python."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from placement.envs.tuned.store import Store
+from placement.graphs.errors import InputError
+from placement.graphs.files import PathLike
+from placement.graphs.programs import is_program
+from placement.tune.lab import Lab
+from placement.tune.search import Options, Search, Tuning
+from placement.tune.space import FlagFile, read_flag_file
+from placement.tune.workload import capture_call, capture_model
+
+
+def autotune(
+    model: str | Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    store: PathLike,
+    seconds: float = 60.0,
+    trials: int | None = None,
+    strategy: str = "evolution",
+    space: PathLike | None = None,
+    numerics: bool = False,
+    again: bool = False,
+    seed: int = 0,
+    ray: str | None = None,
+) -> Tuning:
+    """Search XLA's settings for a JAX program, and put a confirmed gain in `store` for `placement.jit`.
+
+    `model` is a function, called as `model(*args, **kwargs)`, or "file.py:function" or "zoo:jax-NAME".
+    The keywords are the flags of `placement tune`.
+    """
+    extension = FlagFile() if space is None else read_flag_file(space)
+    options = Options(seconds, trials, strategy, extension, numerics, again, seed)
+    with Lab(ray=ray) as lab:
+        if not callable(model):
+            return tune_model(lab, Store(store), model, {}, options)
+        started = time.monotonic()
+        workload = capture_call(model, args, kwargs or {})
+        Store(store).create()
+        return Search(lab, Store(store), workload, options, started).run()
+
+
+def tune_model(lab: Lab, store: Store, model: str, dims: Mapping[str, int], options: Options) -> Tuning:
+    """A worker builds the program, so that this process takes no device."""
+    if not is_program(model):
+        raise InputError(f"{model}: the tuner takes a JAX program, as file.py:function or zoo:jax-NAME")
+    started = time.monotonic()
+    workload = lab.executors.run(capture_model, model, dims).unwrap()
+    store.create()
+    return Search(lab, store, workload, options, started).run()

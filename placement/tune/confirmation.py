@@ -1,0 +1,80 @@
+"""Whether a gain is real. A process's layout in memory can fake one, so each new process is one sample."""
+
+import datetime
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from scipy.special import stdtrit
+
+from placement.envs.tuned.store import Evidence, Settings
+from placement.graphs import progress
+from placement.tune.lab import Bench
+from placement.tune.measuring import Timing
+
+LEAST_SPEEDUP = 1.02
+# After this many processes, a t-test at this risk. The risks add up to 1%, so looking thrice is no cheat.
+# The last look comes early if time runs out, which does not depend on what was measured.
+LOOKS = {3: 0.002, 5: 0.003, 12: 0.005}
+PROCESSES_DESPITE_DEADLINE = 5
+SHORTEST_TIMING, LONGEST_TIMING = 0.3, 1.5
+
+
+@dataclass(frozen=True)
+class Verdict:
+    finding: Literal["faster", "no gain", "unsure", "failed"]
+    reason: str
+    evidence: Evidence | None = None
+
+
+def confirm(bench: Bench, settings: Settings, budget: float, deadline: float) -> Verdict:
+    """A larger `budget`, in seconds, times each process for longer. `deadline` is by time.monotonic."""
+    seconds = min(max(budget / 60, SHORTEST_TIMING), LONGEST_TIMING)
+    return decide(lambda: bench.race([settings], seconds, fresh=True)[0], deadline)
+
+
+def decide(time_in_new_process: Callable[[], Timing], deadline: float = math.inf) -> Verdict:
+    """Stop at the first look that settles it."""
+    timings: list[Timing] = []
+    started = time.monotonic()
+
+    def has_time() -> bool:
+        now = time.monotonic()
+        return len(timings) < PROCESSES_DESPITE_DEADLINE or now + (now - started) / len(timings) < deadline
+
+    for count, risk in LOOKS.items():
+        while len(timings) < count and has_time():
+            progress.report(f"confirming in new process {len(timings) + 1}")
+            timings.append(time_in_new_process())
+            if not timings[-1].ok:
+                return Verdict("failed", timings[-1].error)
+        evidence = _weigh(timings, risk)
+        measured = f"measured {evidence.speedup:.3f}x in {len(timings)} new processes"
+        if evidence.speedup < LEAST_SPEEDUP:
+            return Verdict("no gain", measured, evidence)
+        if evidence.speedup_at_least > 1:
+            return Verdict("faster", measured, evidence)
+    return Verdict("unsure", f"{measured}, which is within their noise", evidence)
+
+
+def _weigh(timings: Sequence[Timing], risk: float) -> Evidence:
+    logs = [math.log(timing.speedup) for timing in timings]
+    mean = statistics.fmean(logs)
+    margin = stdtrit(len(logs) - 1, 1 - risk) * statistics.stdev(logs) / math.sqrt(len(logs))
+    return Evidence(
+        speedup=round(math.exp(mean), 4),
+        speedup_at_least=round(math.exp(mean - margin), 4),
+        default_seconds=_brief(statistics.geometric_mean(timing.default_seconds for timing in timings)),
+        tuned_seconds=_brief(statistics.geometric_mean(timing.tuned_seconds for timing in timings)),
+        rounds=sum(timing.rounds for timing in timings),
+        processes=len(timings),
+        output_error=_brief(max(timing.output_error for timing in timings)),
+        date=datetime.date.today().isoformat(),
+    )
+
+
+def _brief(value: float) -> float:
+    return float(f"{value:.4g}")

@@ -1,0 +1,96 @@
+"""Crashes, hangs and wrong outputs, kept with what reproduces them. Each may be a bug in the compiler."""
+
+import io
+import json
+import math
+import zipfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from placement.envs.tuned.identity import FINGERPRINT, Target, digest
+from placement.envs.tuned.program import load_capture
+from placement.envs.tuned.records import from_json
+from placement.envs.tuned.store import Settings, Store
+from placement.graphs.errors import InputError
+from placement.graphs.files import PathLike, check_version, naming, read_json, write_atomically
+from placement.tune.inputs import numpy_type
+from placement.tune.measuring import Status, Timing
+from placement.tune.workload import Workload
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Failure:
+    name: str
+    program: str
+    hardware: str
+    compiler: str
+    settings: Settings
+    status: Status
+    error: str
+    details: str  # the traceback, or the worker's last output
+    example: str  # names the archive of its inputs; empty if they were made up from the shapes
+
+    def __post_init__(self) -> None:
+        for name in filter(None, (self.program, self.example)):
+            if not FINGERPRINT.fullmatch(name):  # it becomes part of file names
+                raise InputError(f"{name!r} is not a fingerprint")
+
+
+class Failures:
+    """Keeps one program's failures in a folder that can be sent along with a bug report."""
+
+    def __init__(self, store: Store, workload: Workload, target: Target) -> None:
+        self._workload, self._target = workload, target
+        self._folder = store.folder / "failures" / workload.program.fingerprint
+        self._example = ""
+        self.paths: list[Path] = []
+
+    def keep(self, settings: Settings, timing: Timing) -> None:
+        if not self.paths:
+            self._save_workload()
+        program = self._workload.program
+        what = timing.status, timing.error, timing.details
+        failure = Failure(program.name, program.fingerprint, *self._target, settings, *what, self._example)
+        path = self._folder / f"{timing.status}-{digest(settings.key, *self._target)[:8]}.json"
+        write_atomically(path, json.dumps({"version": VERSION, **asdict(failure)}, indent=1) + "\n")
+        if path not in self.paths:
+            self.paths.append(path)
+
+    def _save_workload(self) -> None:
+        self._workload.capture.save(self._folder)
+        if self._workload.example is not None:
+            packed = io.BytesIO()
+            with zipfile.ZipFile(packed, "w") as archive:
+                for position, raw in enumerate(self._workload.example):
+                    archive.writestr(f"{position}.bin", raw)
+                self._example = digest([member.CRC for member in archive.infolist()])
+            write_atomically(self._folder / f"{self._example}.zip", packed.getvalue())
+
+
+def kept_failures(store: Store) -> list[Path]:
+    return sorted(store.folder.glob("failures/*/*.json"))
+
+
+def read_failure(path: PathLike) -> Failure:
+    document = read_json(path)
+    with naming(path):
+        check_version(document.get("version"), VERSION, "failure report")
+        return from_json(Failure, document, "the failure report")
+
+
+def workload_of(failure: Failure, folder: Path) -> Workload:
+    capture = load_capture(folder, failure.program)
+    if not failure.example:
+        return Workload(capture)
+    path = folder / f"{failure.example}.zip"
+    sizes = [math.prod(kind.shape) * numpy_type(kind.dtype).itemsize for kind in capture.program.inputs]
+    with naming(path):
+        try:
+            with zipfile.ZipFile(path) as archive:
+                if [member.file_size for member in archive.infolist()] != sizes:
+                    raise InputError("these are not the inputs of this program")
+                return Workload(capture, tuple(map(archive.read, archive.infolist())))
+        except zipfile.BadZipFile as error:
+            raise InputError(str(error)) from None

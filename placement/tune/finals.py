@@ -1,0 +1,63 @@
+"""From quick looks to one candidate: time the leaders again, then drop the settings that do nothing."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+from placement.envs.tuned.store import Settings
+from placement.graphs import progress
+from placement.tune.confirmation import LEAST_SPEEDUP
+from placement.tune.lab import Bench
+
+FINALISTS = 8
+LAST_ROUND = 3
+LEAST_EFFECT = 1.01
+
+
+def _speedups(bench: Bench, candidates: Sequence[Settings], seconds: float) -> list[float]:
+    return [timing.speedup for timing in bench.race(candidates, seconds)]
+
+
+def pick_winner(
+    bench: Bench, leaders: Sequence[Settings], incumbent: Settings | None, seconds: float
+) -> Settings | None:
+    """The best of many noisy figures is mostly luck. None if nothing clearly beats what jobs use now."""
+    progress.report("timing the leaders again")
+    field = [settings for settings in leaders if settings != incumbent][:FINALISTS]
+    if len(field) > LAST_ROUND:
+        speedups = _speedups(bench, field, seconds / 2)
+        field = [field[i] for i in sorted(range(len(field)), key=lambda i: -speedups[i])[:LAST_ROUND]]
+    if not field:
+        return None
+    speedups = _speedups(bench, [*field, incumbent] if incumbent else field, seconds / 2)
+    to_beat = max(1, speedups.pop()) if incumbent else 1
+    best = max(speedups)
+    return field[speedups.index(best)] if best >= LEAST_SPEEDUP * to_beat else None
+
+
+def simplify(bench: Bench, winner: Settings, seconds: float) -> tuple[Settings, dict[str, float]]:
+    """The winner without its idle settings, and the speedup that is lost without each one that remains."""
+    if len(winner.names) == 1:
+        return winner, {}
+    progress.report("finding the settings that matter")
+    _, effects = _effects(bench, winner, [], seconds / 2)
+    lean = reduce(Settings.without, [name for name in effects if effects[name] < LEAST_EFFECT], winner)
+    if lean.names and lean != winner and bench.can_build(lean):
+        # Two settings may each stand in for the other, so check.
+        (lean_speedup, full_speedup), lean_effects = _effects(bench, lean, [winner], seconds / 2)
+        if lean_speedup * LEAST_EFFECT >= full_speedup:
+            return lean, lean_effects
+    return winner, effects
+
+
+def _effects(
+    bench: Bench, settings: Settings, rivals: Sequence[Settings], seconds: float
+) -> tuple[list[float], dict[str, float]]:
+    """The speedups of the settings and their rivals, and each setting's effect, from one run."""
+    names = [
+        name for name in settings.names if len(settings.names) > 1 and bench.can_build(settings.without(name))
+    ]
+    contenders = [settings, *rivals]
+    speedups = _speedups(bench, [*contenders, *map(settings.without, names)], seconds)
+    # Where the rest fails without a setting, the whole gain depends on it.
+    withouts = zip(names, speedups[len(contenders) :], strict=True)
+    return speedups[: len(contenders)], {name: round(speedups[0] / (rest or 1), 3) for name, rest in withouts}

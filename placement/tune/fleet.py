@@ -1,0 +1,69 @@
+"""The records of many jobs, merged, so that what uses the most time is tuned first."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from placement.envs.tuned.program import load_capture
+from placement.envs.tuned.store import Store
+from placement.envs.tuned.usage import Use, read_job
+from placement.graphs.errors import InputError, PlacementError, some
+from placement.graphs.files import PathLike
+from placement.tune.lab import Lab
+from placement.tune.search import Options, Search, Tuning
+from placement.tune.workload import Workload
+
+Warn = Callable[[str], object]
+
+
+@dataclass(frozen=True)
+class Demand:
+    """One program on one kind of hardware, over all jobs."""
+
+    uses: tuple[Use, ...]
+    folder: Path  # where the program is recorded
+
+    @property
+    def first(self) -> Use:
+        return self.uses[0]
+
+    @property
+    def seconds(self) -> float:
+        return sum(use.seconds for use in self.uses)
+
+
+def ranked_demands(folders: Sequence[PathLike], warn: Warn) -> list[Demand]:
+    """Most time first. A damaged record is left out; one that was copied to two folders counts once."""
+    jobs: dict[str, Path] = {}
+    for folder in map(Path, folders):
+        if not (folder / "jobs").is_dir():
+            raise InputError(f"{folder}: no job has recorded here; see `record` in placement.jit")
+        jobs |= {path.name: path for path in sorted(folder.glob("jobs/*.json"))}
+    uses: dict[tuple[str, str], list[Use]] = defaultdict(list)
+    homes = {}
+    for path in jobs.values():
+        try:
+            for use in read_job(path):
+                uses[use.program, use.hardware].append(use)
+                homes[use.program] = path.parent.parent
+        except InputError as error:
+            warn(f"left out {error}")
+    demands = [Demand(tuple(found), homes[program]) for (program, _), found in uses.items()]
+    return sorted(demands, key=lambda demand: -demand.seconds)
+
+
+def tune_demands(
+    lab: Lab, store: Store, demands: Sequence[Demand], options: Options, warn: Warn
+) -> Iterator[Tuning | PlacementError]:
+    """In order, those that ran on the lab's hardware. A program that cannot be tuned stops no other."""
+    here = [demand for demand in demands if demand.first.hardware == lab.target.hardware]
+    if others := {demand.first.hardware for demand in demands} - {lab.target.hardware}:
+        warn(f"left out what ran on {some(sorted(others))}; the workers have {lab.target.hardware!r}")
+    for demand in here:
+        try:
+            workload = Workload(load_capture(demand.folder, demand.first.program))
+            yield Search(lab, store, workload, options, time.monotonic()).run()
+        except PlacementError as error:
+            yield error

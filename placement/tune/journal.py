@@ -1,0 +1,88 @@
+"""Every finished trial of one program on one target, a line each, so that a killed search resumes."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from placement.envs.tuned.identity import Target, digest
+from placement.envs.tuned.records import from_json
+from placement.envs.tuned.store import Settings, Store
+from placement.graphs.errors import InputError
+from placement.graphs.files import check_version, naming
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Trial:
+    settings: Settings
+    status: str
+    speedup: float  # from a quick look; 0 for a failure
+    seconds: float  # what the trial cost
+
+
+@dataclass(frozen=True)
+class Ending:
+    """A search or a recheck that ran to its end."""
+
+    space: str  # empty for a recheck
+    budget: float
+    speedup: float
+    seconds: float  # what it cost beyond its trials
+
+
+_ROWS: dict[str, Any] = {"trial": Trial, "ending": Ending}
+
+
+class Journal:
+    def __init__(self, store: Store, path: Path) -> None:
+        self._store, self._path = store, path
+        self.trials: list[Trial] = []
+        self.endings: list[Ending] = []
+        with naming(path):
+            for line in path.read_bytes().splitlines() if path.exists() else []:
+                self._read(line)
+
+    @classmethod
+    def of(cls, store: Store, program: str, target: Target) -> Self:
+        return cls(store, store.folder / "trials" / f"{program}-{digest(*target)[:8]}.jsonl")
+
+    @classmethod
+    def all_in(cls, store: Store) -> list[Self]:
+        return [cls(store, path) for path in sorted(store.folder.glob("trials/*.jsonl"))]
+
+    @property
+    def seconds(self) -> float:
+        return sum(trial.seconds for trial in self.trials) + sum(ending.seconds for ending in self.endings)
+
+    def add(self, rows: Sequence[Trial | Ending]) -> None:
+        documents = [{"version": VERSION, type(row).__name__.lower(): asdict(row)} for row in rows]
+        with self._store.locked(), naming(self._path):
+            self._path.parent.mkdir(exist_ok=True)
+            with open(self._path, "a", encoding="utf-8") as file:
+                # The newline comes first, so that a line torn by a kill spoils no later one.
+                file.write("".join("\n" + json.dumps(document) for document in documents))
+        for row in rows:
+            self._keep(row)
+
+    def _read(self, line: bytes) -> None:
+        """A damaged line costs one trial, which is run again."""
+        try:
+            document = json.loads(line)
+        except ValueError:
+            return
+        if isinstance(document, dict) and "version" in document:
+            check_version(document["version"], VERSION, "trial journal")
+            for name in _ROWS.keys() & document.keys():
+                try:
+                    self._keep(from_json(_ROWS[name], document[name]))
+                except InputError:
+                    return
+
+    def _keep(self, row: Trial | Ending) -> None:
+        if isinstance(row, Trial):
+            self.trials.append(row)
+        else:
+            self.endings.append(row)

@@ -1,0 +1,152 @@
+"""The execute worker's task: check candidates' outputs against the default's, and time them in turns."""
+
+import random
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from placement.envs.executors.timer import MIN_ROUNDS, time_interleaved
+from placement.envs.executors.values import compare_outputs
+from placement.envs.tuned.identity import Target
+from placement.envs.tuned.program import Input
+from placement.graphs.errors import PlacementError
+from placement.tune import xla
+from placement.tune.inputs import from_bytes, made_up
+
+HOPELESS_SLOWDOWN = 3
+MATMUL_PRECISION = {"gpu": "tf32", "tpu": "bf16"}
+
+Status = Literal["ok", "wrong", "error", "crash", "timeout"]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One candidate against the default, from one interleaved run; or why there is no figure."""
+
+    status: Status
+    speedup: float = 0.0
+    default_seconds: float = 0.0
+    tuned_seconds: float = 0.0
+    rounds: int = 0
+    output_error: float = 0.0  # as a share of the tolerance
+    error: str = ""
+    details: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """All that a worker needs to run the default. It is sent once to each."""
+
+    target: Target
+    inputs: tuple[Input, ...]
+    example: tuple[bytes, ...] | None
+    module: bytes
+    executable: bytes
+
+
+class _Rig:
+    def __init__(self, baseline: Baseline) -> None:
+        self.baseline = baseline
+        text = xla.module_as_text(baseline.module)
+        self._precisions = [name for name in ("f16", "bf16") if f"x{name}>" in text]
+        self._precisions.append(MATMUL_PRECISION.get(baseline.target.platform, "f32"))
+        if baseline.example is None:
+            choices = made_up(baseline.inputs)
+        else:
+            choices = iter([from_bytes(baseline.inputs, baseline.example)])
+        tried = []
+        for values in choices:
+            self._inputs = xla.put(baseline.target, values)
+            self.default = self.load(baseline.executable)
+            self._expected = _named(self.default())
+            tried.append((_finite_share(self._expected), self._inputs, self.default, self._expected))
+            if tried[-1][0] == 1:
+                break
+        share, self._inputs, self.default, self._expected = max(tried, key=lambda attempt: attempt[0])
+        if share == 0:
+            raise PlacementError("it gives no finite output on these inputs, so no result could be checked")
+        self._checksums = _checksums(self._inputs)
+
+    def load(self, executable: bytes) -> Callable[[], list[Any]]:
+        donated = [kind.donated for kind in self.baseline.inputs]
+        run = xla.load(self.baseline.target, executable, self._inputs, donated)
+        run()  # libraries make their buffers in the first call
+        return run
+
+    def is_intact(self) -> bool:
+        """Miscompiled code can write over its inputs, and then every later candidate would look wrong."""
+        return _checksums(self._inputs) == self._checksums
+
+    def screen(self, run: Callable[[], list[Any]]) -> Timing:
+        """Check the outputs, and take a rough time."""
+        comparison = compare_outputs(_named(run()), self._expected, self._precisions)
+        if not comparison.matches:
+            name = comparison.mismatched[0]
+            found = f"{comparison.errors[name]:.3g} of its largest value; {comparison.tolerance:g} is allowed"
+            return Timing("wrong", error=f"{name} differs from the default's by {found}")
+        error = comparison.largest_error / comparison.tolerance
+        default, tuned = _seconds(self.default), _seconds(run)
+        if tuned > HOPELESS_SLOWDOWN * default:  # one interruption must not condemn it
+            tuned = min(tuned, _seconds(run), _seconds(run))
+        return Timing("ok", default / tuned, default, tuned, 1, error)
+
+
+def _named(outputs: Sequence[Any]) -> dict[str, np.ndarray]:
+    return {f"output {position}": np.array(output) for position, output in enumerate(outputs)}
+
+
+def _checksums(arrays: Sequence[Any]) -> list[int]:
+    return [zlib.crc32(np.asarray(array).tobytes()) for array in arrays]
+
+
+def _finite_share(outputs: dict[str, np.ndarray]) -> float:
+    shares = [float(np.isfinite(output).mean()) for output in outputs.values() if output.size]
+    return sum(shares) / len(shares) if shares else 0.0
+
+
+def _seconds(run: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    run()
+    return time.perf_counter() - started
+
+
+_rigs: dict[str, _Rig] = {}  # this worker's one program
+
+
+def measure(
+    key: str, baseline: Baseline | None, executables: Sequence[bytes], seconds: float, thorough: bool
+) -> list[Timing] | None:
+    """None asks for the baseline. Unless `thorough`, a candidate that is far too slow keeps a rough time."""
+    if key not in _rigs:
+        if baseline is None:
+            return None
+        _rigs.clear()
+        _rigs[key] = _Rig(baseline)
+    rig = _rigs[key]
+    # Where code and its buffers land in memory is worth a few percent, so no contender is always first.
+    codes = [rig.baseline.executable, *executables]
+    loaded = {i: rig.load(codes[i]) for i in random.sample(range(len(codes)), len(codes))}
+    control, *runs = (loaded[i] for i in range(len(codes)))
+    timings = [rig.screen(run) for run in runs]
+    if not rig.is_intact():
+        _rigs.clear()
+        if len(runs) == 1:
+            return [Timing("wrong", error="it wrote over its inputs")]
+        raise RuntimeError("a candidate wrote over the inputs")  # the caller tries each alone
+    floor = 0 if thorough else 1 / HOPELESS_SLOWDOWN
+    kept = [i for i, timing in enumerate(timings) if timing.ok and timing.speedup > floor]
+    if kept:
+        calls = [control, *(runs[i] for i in kept)]
+        default, *others = time_interleaved(calls, seconds, MIN_ROUNDS if thorough else 3)
+        for i, tuned in zip(kept, others, strict=True):
+            figures = tuned.speedup_over(default), default.seconds, tuned.seconds, len(tuned.samples)
+            timings[i] = Timing("ok", *figures, timings[i].output_error)
+    return timings

@@ -1,0 +1,67 @@
+"""What gets tuned: a captured program, with its example's values where the user gave some."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from placement.envs.tuned import internals
+from placement.envs.tuned.program import Capture, Program, Tunable
+from placement.envs.tuned.store import FlagValue, Settings
+from placement.graphs.errors import InputError, PlacementError, import_extra
+from placement.graphs.files import naming
+from placement.tune.inputs import numpy_type
+
+
+@dataclass(frozen=True)
+class Workload:
+    capture: Capture
+    example: tuple[bytes, ...] | None = None
+
+    @property
+    def program(self) -> Program:
+        return self.capture.program
+
+    def source(self, settings: Settings) -> tuple[bytes, dict[str, FlagValue]]:
+        """The module to compile for these settings, and all of its flags."""
+        variant = self.program.variant(settings.sizes)
+        if variant is None:
+            raise InputError(f"{self.program.name} was not recorded with the sizes {settings.sizes}")
+        return self.capture.modules[variant.fingerprint], {**settings.flags, **self.program.compiler_options}
+
+
+def capture_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Workload:
+    """`function` is plain, or comes from `placement.jit` or `jax.jit`."""
+    jax = import_extra("jax", "jax")
+    tunable = getattr(function, "tunable", None)
+    if not isinstance(tunable, Tunable):
+        plain, keywords = internals.unwrapped(function)
+        tunable = Tunable(plain, {}, keywords)
+    try:
+        capture = tunable.capture(args, kwargs)
+    except PlacementError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"JAX cannot trace {tunable.name}: {type(error).__name__}: {cause}") from error
+    leaves = internals.read_leaves(tunable.jitted(), args, kwargs)
+    inputs = capture.program.inputs
+    if len(leaves) != len(inputs) or any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+        return Workload(capture)
+    example = []
+    for leaf, kind in zip(leaves, inputs, strict=True):
+        is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        values = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+        example.append(values.astype(numpy_type(kind.dtype)).tobytes())
+    return Workload(capture, tuple(example))
+
+
+def capture_model(model: str, dims: Mapping[str, int]) -> Workload:
+    from placement.graphs.programs import is_torch, load_example
+
+    example = load_example(model, dims)
+    with naming(model):
+        if is_torch(*example):
+            raise InputError("it is a PyTorch model, and the tuner takes JAX programs")
+        return capture_call(*example)
