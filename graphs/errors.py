@@ -2,7 +2,8 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
@@ -41,3 +42,17 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise InputError(
             f"{module} is not installed; in the project's folder, run: pip install '.[{extra}]'"
         ) from error
+
+
+@contextmanager
+def unwrapping_interrupts() -> Iterator[None]:
+    """Native code that is hit by Ctrl-C may raise another error from it, as Numba does. Undo that."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while isinstance(cause, Exception):
+            cause = cause.__cause__
+        if isinstance(cause, KeyboardInterrupt):
+            raise cause from None
+        raise

@@ -24,7 +24,7 @@ def read_pipedream(path: PathLike) -> Graph:
             parts = [part.strip() for part in re.split(r"\s--\s", line)]
             if parts == [""]:
                 continue
-            if len(parts) == 2 and not line[0].isspace() and "(" in parts[1] or len(parts) == 1:
+            if (len(parts) == 2 and not line[0].isspace() and "(" in parts[1]) or len(parts) == 1:
                 raise InputError(f"line {number} is neither a layer nor an edge; is the file cut short?")
             if len(parts) == 2:
                 parents[parts[1]].add(parts[0])

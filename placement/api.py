@@ -8,7 +8,7 @@ from placement.budget import Budget, Placer
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
 from placement.envs.simulator import simulate
-from placement.graphs.errors import InfeasibleError, InputError
+from placement.graphs.errors import InfeasibleError, InputError, unwrapping_interrupts
 from placement.methods import find_placer
 from placement.placers.bounds import check_room, largest_ops, lower_bound
 
@@ -105,7 +105,8 @@ class _Search:
         seconds = None if self.seconds is None else (self.seconds - self.elapsed) / parts
         budget = Budget(problem, evaluations, seconds, self.seed)
         try:
-            plan = self.placer(problem, budget)
+            with unwrapping_interrupts():
+                plan = self.placer(problem, budget)
         except KeyboardInterrupt:
             if not (budget.candidates and budget.candidates[0].feasible):
                 raise

@@ -1,10 +1,13 @@
 """Small graphs and clusters for tests."""
 
+from itertools import pairwise
+
 import networkx as nx
 import numpy as np
 
-from placement.envs.cluster import Cluster, Device, Link
+from placement.envs.cluster import Cluster, Device, Link, Rule
 from placement.envs.plan import Plan, Stage
+from placement.envs.problem import Problem
 from placement.graphs.graph import Graph, Op, Tensor
 
 MS, MB = 1e-3, 10**6
@@ -25,7 +28,7 @@ def diamond():
 
 def chain(count, ms=1, **facts):
     names = [f"op{i + 1}" for i in range(count)]
-    return graph_of(dict.fromkeys(names, ms), zip(names, names[1:], strict=False), **facts)
+    return graph_of(dict.fromkeys(names, ms), pairwise(names), **facts)
 
 
 def two_devices(transfer_ms=1, memory=None, **settings):
@@ -68,3 +71,63 @@ def random_order(rng, graph):
     keys = dict(zip(graph.position, rng.random(len(graph)), strict=True))
     names = nx.lexicographical_topological_sort(graph.to_networkx(), keys.get)
     return np.array([graph.position[name] for name in names])
+
+
+def random_problem(rng, ops, devices, *, limits=False, **fixed):
+    """Any mix of the cost model's settings. With `limits`, memory is tight and some ops are bound."""
+    graph = random_graph(rng, ops)
+
+    def maybe(chance, value, otherwise=None):
+        return value if rng.random() < chance else otherwise
+
+    names, shares_cores = "ABCDEFGH"[:devices], rng.random() < 0.3
+    room = graph.weight_bytes / devices + 16 * MB
+    specs = [
+        Device(
+            name,
+            speed=rng.uniform(0.5, 2),
+            launch=maybe(0.5, rng.uniform(0, 1) * MS),
+            cores=(tuple(range(1, devices)) if i == 0 else (i,)) if shares_cores else (),
+            parallel=not shares_cores and rng.random() < 0.1,
+            memory=maybe(0.7 * limits, int(room * rng.uniform(0.6, 1.3))),
+            max_stages=maybe(0.15 * limits, int(rng.integers(1, 3))),
+        )
+        for i, name in enumerate(names)
+    ]
+    settings = {
+        "pairs": {(names[0], names[-1]): Link(1e9, 0.2 * MS)},
+        "transfers": maybe(0.25, "host", "links"),
+        "execution": maybe(0.15, "sequential", "concurrent"),
+        "host": maybe(0.5, "A"),
+        "pins": maybe(0.4 * limits, [Rule(ops=("op0",), devices=(names[-1],))], ()),
+        "together": maybe(0.4 * limits, [Rule(ops=("op1", f"op{ops - 1}"))], ()),
+        "objective": maybe(0.2, "throughput", "latency"),
+    } | fixed
+    objective = settings.pop("objective")
+    cluster = Cluster(specs, Link(rng.uniform(1, 4) * 1e9, 0.1 * MS), **settings)
+    return Problem(graph, cluster, objective=objective)
+
+
+CLUSTER_TEXT = """# two_devices(), with a limit on memory
+[link]
+bandwidth = "16 GB/s"
+latency = "1 ms"
+
+[[device]]
+name = "A"
+memory = "100 MB"
+
+[[device]]
+name = "B"
+memory = "100 MB"
+"""
+
+
+def profile_text():
+    """diamond() as a PipeDream profile, with 1 MB of weights for each op."""
+    figures = "backward_compute_time=0, activation_size=0, parameter_size=1000000"
+    layers = [
+        f"{name} -- Layer() -- forward_compute_time={ms}, {figures}"
+        for name, ms in zip("abcd", (1, 10, 10, 1), strict=True)
+    ]
+    return "\n".join(layers + [f"\t{a} -- {b}" for a, b in ("ab", "ac", "bd", "cd")]) + "\n"

@@ -5,6 +5,8 @@ from typing import Any
 
 from numba.core import event
 
+from placement.graphs import progress
+
 
 class _Compiling(event.Listener):
     depth, since, seconds = 0, 0.0, 0.0
@@ -20,7 +22,16 @@ class _Compiling(event.Listener):
             self.seconds += time.perf_counter() - self.since
 
 
+class _Announcing(event.Listener):
+    def on_start(self, event: Any) -> None:
+        progress.report("compiling loops, which later runs reuse")
+
+    def on_end(self, event: Any) -> None:
+        pass
+
+
 _compiling = _Compiling()
+event.register("numba:compile", _Announcing())
 event.register("numba:compiler_lock", _compiling)
 
 

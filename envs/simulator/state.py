@@ -1,5 +1,6 @@
 """The working arrays of one simulation, allocated once and reused."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -9,6 +10,7 @@ import numpy as np
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
 
+PADDING = 128  # elements, each of a byte or more
 Function = TypeVar("Function", bound=Callable)
 
 
@@ -20,6 +22,12 @@ def kernel(function: Function) -> Function:
 def lean_kernel(function: Function) -> Function:
     """A kernel that allocates nothing. Counting references to its dozens of arrays would dominate it."""
     return numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)(function)
+
+
+def private_zeros(shape: int | tuple[int, ...], dtype: type = np.float64) -> np.ndarray:
+    """Zeros that share no cache line with another array, so that threads do not slow each other."""
+    size = math.prod(shape) if isinstance(shape, tuple) else shape
+    return np.zeros(size + 2 * PADDING, dtype)[PADDING:-PADDING].reshape(shape)
 
 
 class State(NamedTuple):
@@ -52,24 +60,24 @@ def new_state(g: GraphArrays, t: Tables) -> State:
     ops, devices = t.seconds.shape
     tensors = len(g.producer)
     return State(
-        ops=np.zeros(ops, np.int32),
-        stage_ptr=np.zeros(ops + 1, np.int32),
-        stage_device=np.zeros(ops, np.int32),
-        stage_of=np.zeros(ops, np.int32),
-        start=np.zeros(ops),
-        end=np.zeros(ops),
-        arrival=np.zeros((tensors, devices)),
-        busy=np.zeros(devices),
-        link_busy=np.zeros((devices, devices)),
-        resident=np.zeros(devices),
-        peak=np.zeros(devices),
-        live=np.zeros(ops),
-        device_free=np.zeros(devices),
-        link_free=np.zeros((devices, devices)),
-        seen_by=np.zeros(tensors, np.int32),
-        waiting=np.zeros(tensors, np.int32),
-        released=np.zeros(ops),
-        has_weight=np.zeros((len(g.weight_bytes), devices), np.bool_),
-        by_device=np.zeros((2, devices), np.int32),
-        by_op=np.zeros((4, ops), np.int32),
+        ops=private_zeros(ops, np.int32),
+        stage_ptr=private_zeros(ops + 1, np.int32),
+        stage_device=private_zeros(ops, np.int32),
+        stage_of=private_zeros(ops, np.int32),
+        start=private_zeros(ops),
+        end=private_zeros(ops),
+        arrival=private_zeros((tensors, devices)),
+        busy=private_zeros(devices),
+        link_busy=private_zeros((devices, devices)),
+        resident=private_zeros(devices),
+        peak=private_zeros(devices),
+        live=private_zeros(ops),
+        device_free=private_zeros(devices),
+        link_free=private_zeros((devices, devices)),
+        seen_by=private_zeros(tensors, np.int32),
+        waiting=private_zeros(tensors, np.int32),
+        released=private_zeros(ops),
+        has_weight=private_zeros((len(g.weight_bytes), devices), np.bool_),
+        by_device=private_zeros((2, devices), np.int32),
+        by_op=private_zeros((4, ops), np.int32),
     )

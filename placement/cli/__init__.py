@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from placement import __version__
 from placement.cli.terminal import note, showing_progress
-from placement.graphs.errors import InputError, PlacementError
+from placement.graphs.errors import InputError, PlacementError, unwrapping_interrupts
 
 COMMANDS: tuple[str, ...] = (
     "place",
@@ -56,7 +56,7 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     try:
-        with showing_progress():
+        with showing_progress(), unwrapping_interrupts():
             return int(args.run(args))
     except PlacementError as error:
         note(f"error: {error}")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from placement.graphs.graph import Graph
 
 
-def _problem(graph: "Graph", cluster: "Cluster | None", profile: str | None, objective: str) -> "Problem":
+def make_problem(graph: "Graph", cluster: "Cluster | None", profile: str | None, objective: str) -> "Problem":
     from placement.cli.terminal import note
     from placement.envs.problem import Problem
 
@@ -29,23 +29,31 @@ def _problem(graph: "Graph", cluster: "Cluster | None", profile: str | None, obj
     return problem
 
 
-def _use_inputs(graph: "Graph", path: str | None) -> None:
+def use_inputs(graph: "Graph", path: str | None) -> None:
     if path is not None:
         from placement.envs.executors.values import load_inputs
 
         graph.source = replace(graph.source, inputs=load_inputs(path, graph))
 
 
-def load_problem(args: argparse.Namespace, model: str) -> "Problem":
-    """For a command with options.add_model and add_cluster."""
+def load_problem(args: argparse.Namespace, model: str, shared_dims: bool = False) -> "Problem":
+    """For a command with options.add_model and add_cluster. A model may lack `shared_dims`."""
     from placement.envs.cluster_file import load_cluster
     from placement.graphs.load import load_graph
 
     cluster = None if args.cluster is None else load_cluster(args.cluster)
     progress.report(f"loading {model}")
-    graph = load_graph(model, dims=dict(args.dim))
-    _use_inputs(graph, args.inputs)
-    return _problem(graph, cluster, args.profile, getattr(args, "objective", None) or "latency")
+    dims = dict(args.dim)
+    graph = load_graph(model, default_dims=dims) if shared_dims else load_graph(model, dims=dims)
+    use_inputs(graph, args.inputs)
+    return make_problem(graph, cluster, args.profile, getattr(args, "objective", None) or "latency")
+
+
+def load_problems(args: argparse.Namespace) -> dict[str, "Problem"]:
+    """For a command with several models: each by its short name, or as typed where those clash."""
+    typed = {model: load_problem(args, model, len(args.models) > 1) for model in dict.fromkeys(args.models)}
+    short = {problem.graph.name: problem for problem in typed.values()}
+    return short if len(short) == len(typed) else typed
 
 
 def load_graph_and_plan(args: argparse.Namespace) -> tuple["Graph", "Cluster", "Plan"]:
@@ -61,7 +69,7 @@ def load_graph_and_plan(args: argparse.Namespace) -> tuple["Graph", "Cluster", "
     graph = load_graph(args.model, dims=dict(args.dim), default_dims=plan.shapes)
     with naming(args.plan):
         plan.check_model(graph)
-    _use_inputs(graph, args.inputs)
+    use_inputs(graph, args.inputs)
     cluster = cluster or default_cluster(graph, named={stage.device for stage in plan.stages})
     with naming(args.plan):
         return graph, cluster, plan.checked(graph, cluster)
@@ -69,4 +77,6 @@ def load_graph_and_plan(args: argparse.Namespace) -> tuple["Graph", "Cluster", "
 
 def load_problem_and_plan(args: argparse.Namespace) -> tuple["Problem", "Plan"]:
     graph, cluster, plan = load_graph_and_plan(args)
-    return _problem(graph, cluster, args.profile, getattr(args, "objective", None) or plan.objective), plan
+    return make_problem(
+        graph, cluster, args.profile, getattr(args, "objective", None) or plan.objective
+    ), plan

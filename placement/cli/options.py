@@ -56,6 +56,10 @@ def add_model(parser: argparse.ArgumentParser, several: bool = False) -> None:
         metavar="MODEL",
         help="a model or profile file, zoo:NAME, or file.py:function",
     )
+    add_dim(parser)
+
+
+def add_dim(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dim",
         type=_dimension,

@@ -12,7 +12,7 @@ from placement.cli import options
 from placement.cli.terminal import note, say, say_json
 from placement.graphs.errors import InputError
 from placement.graphs.files import check_writable
-from placement.methods import METHODS
+from placement.methods import METHODS, check_method
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,12 +33,11 @@ def run(args: argparse.Namespace) -> int:
     from placement.api import place_with
     from placement.cli import summary
     from placement.cli.loading import load_problem
-    from placement.methods import find_placer
 
     check_writable(args.output)
     options.check_not_input(args.output, args.model, args.cluster, args.profile, args.policy, args.inputs)
     method = args.method or "auto"
-    find_placer(method)  # a wrong name should fail before a model loads
+    check_method(method)
     if args.policy is not None:
         from placement.policy_file import load_policy
 
@@ -50,6 +49,8 @@ def run(args: argparse.Namespace) -> int:
     measure = False if args.no_measure else None
     plan = place_with(problem, method, args.budget, args.seconds, args.seed, measure, ray=args.ray)
     plan.save(args.output)
+    for remark in plan.results.get("notes", ()):
+        note(f"note: {remark}")
     if plan.results["interrupted"]:
         note("interrupted: the best plan so far is saved")
     if args.json:

@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from placement.cli.loading import _use_inputs
+    from placement.cli.loading import use_inputs
     from placement.envs.cluster_file import load_cluster
     from placement.envs.problem import Problem, default_cluster
     from placement.envs.profiling import profile_costs, save_profile
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         options.check_not_input(args.output, args.model, args.cluster, args.inputs)
     cluster = None if args.cluster is None else load_cluster(args.cluster)
     graph = load_graph(args.model, dims=dict(args.dim))
-    _use_inputs(graph, args.inputs)
+    use_inputs(graph, args.inputs)
     cluster = cluster or default_cluster(graph)
     costs = None if graph.source.model is None else profile_costs(graph, cluster, refresh=True)
     problem = Problem(graph, cluster, costs=costs)

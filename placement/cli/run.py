@@ -38,6 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from placement.envs.executors.timer import NOISE_NOTE
     from placement.envs.simulator import simulate
     from placement.proof import replay
 
@@ -56,6 +57,8 @@ def run(args: argparse.Namespace) -> int:
         say_json(facts)
     else:
         _say(facts, result)
+    if result.measurement.is_noisy:
+        note(f"note: {NOISE_NOTE}")
     if result.outputs.random:
         note(f"note: the outputs {some(result.outputs.random)} change from run to run")
     for violation in schedule.violations:
@@ -66,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _load(args: argparse.Namespace) -> tuple["Problem", "Plan"]:
-    from placement.cli.loading import _problem, load_graph_and_plan
+    from placement.cli.loading import load_graph_and_plan, make_problem
 
     graph, cluster, plan = load_graph_and_plan(args)
     used = [cluster.device(name) for name in dict.fromkeys(stage.device for stage in plan.stages)]
@@ -80,7 +83,7 @@ def _load(args: argparse.Namespace) -> tuple["Problem", "Plan"]:
             raise InputError(f"HETERO runs only OpenVINO devices, which {some(others)} are not")
     if args.hetero:
         cluster = replace(cluster, execution="sequential")
-    return _problem(graph, cluster, args.profile, args.objective or plan.objective), plan
+    return make_problem(graph, cluster, args.profile, args.objective or plan.objective), plan
 
 
 def _save_outputs(path: str, result: "Replay") -> None:

@@ -55,8 +55,8 @@ def check_room(problem: Problem) -> None:
         raise InfeasibleError(
             f"the model does not fit: op {problem.graph.ops[op].name!r} alone needs "
             f"{format_bytes(footprint[op])} and the largest device that may run it has "
-            f"{format_bytes(roomiest[op])}, which is {format_bytes(footprint[op] - roomiest[op])} too little. "
-            + largest_ops(problem)
+            f"{format_bytes(roomiest[op])}, which is {format_bytes(footprint[op] - roomiest[op])} "
+            f"too little. {largest_ops(problem)}"
         )
 
 

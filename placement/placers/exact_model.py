@@ -14,7 +14,7 @@ TICKS = 10**8  # in the slowest plan there could be
 
 
 class PlanModel:
-    """Each op has a device and a position in the plan. Of two ops, one is in an earlier stage or they share one."""
+    """Each op has a device and a position. Two ops share a stage, or one is in an earlier stage."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.g, self.t = problem, problem.graph.arrays, problem.tables

@@ -15,6 +15,7 @@ NO_WISH = -1
 EARLIEST_FINISH, EARLIEST_START, FILL_IN_TURN = range(3)
 # EARLIEST_START chooses among this many of the most urgent ready ops, which keeps wide graphs linear.
 READY_OPS_COMPARED = 32
+GAPS_KEPT = 256  # idle spans remembered for each device
 # What breaking a stage cap weighs against bytes of memory over the limit.
 BROKEN_CAP = 1e18
 
@@ -31,12 +32,19 @@ def place_greedily(
     rule: int = EARLIEST_FINISH,
     wish: np.ndarray | None = None,
     queued_links: bool = False,
+    fill_gaps: bool = False,
 ) -> Placed:
-    """Ready ops go by falling `priority`. An op gets its `wish` where that fits, and else follows `rule`."""
+    """Ready ops go by falling `priority`. An op gets its `wish` where that fits, and else follows `rule`.
+
+    With `fill_gaps` an op may take idle time before ops placed earlier, which the memory count does not see.
+    """
     g, t = problem.graph.arrays, problem.tables
     wish = np.full(len(priority), NO_WISH, np.int32) if wish is None else np.array(wish, np.int32)
     tied_bytes = np.bincount(t.group, g.op_weight_bytes + g.state_bytes) * (np.diff(t.member_ptr) > 1)
-    return Placed(*_place(g, t, np.array(priority, np.float64), rule, wish, queued_links, tied_bytes))
+    gaps = np.zeros((len(t.launch), GAPS_KEPT * (fill_gaps and not (t.prefers_few_cuts or len(t.rivals))), 2))
+    priority = np.array(priority, np.float64)
+    devices, order, starts, fits = _place(g, t, priority, rule, wish, queued_links, tied_bytes, gaps)
+    return Placed(devices, order[np.argsort(starts[order], kind="stable")] if gaps.size else order, fits)
 
 
 @kernel
@@ -48,7 +56,8 @@ def _place(
     wish: np.ndarray,
     queued_links: bool,
     tied_bytes: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, bool]:
+    gaps: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
     ops, devices = t.seconds.shape
     device, order = np.zeros(ops, np.int32), np.zeros(ops, np.int32)
     group_device = np.full(ops, -1, np.int32)
@@ -62,7 +71,7 @@ def _place(
         np.zeros(devices),
     )
     opened_at, stages = np.full(devices, ops, np.int32), np.zeros(devices, np.int32)  # ops: no open stage
-    position = np.zeros(ops, np.int32)
+    position, starts = np.zeros(ops, np.int32), np.zeros(ops)
     unread = g.reader_ptr[1:] - g.reader_ptr[:-1]
     blockers = g.parent_ptr[1:] - g.parent_ptr[:-1]
     ready = [(-priority[op], op) for op in range(ops) if blockers[op] == 0]
@@ -75,7 +84,7 @@ def _place(
             bench[benched] = heapq.heappop(ready)[1]
             benched += 1
         best = (np.inf, np.inf, np.inf, np.inf)
-        choice = (0, 0, 0.0, 0.0, 0.0)
+        choice = (0, 0, 0.0, 0.0, 0.0, 0.0)
         for seat in range(benched):
             op = bench[seat]
             tied_to = group_device[t.group[op]]
@@ -86,7 +95,7 @@ def _place(
                 if not t.allowed[op, here] or (tied_to >= 0 and tied_to != here):
                     continue
                 opens = opened_at[here] == ops or t.parallel[here]
-                start, length = 0.0 if t.parallel[here] else free[here], t.seconds[op, here]
+                start, length = 0.0, t.seconds[op, here] + (t.launch[here] if opens else 0.0)
                 for i in range(t.rival_ptr[here], t.rival_ptr[here + 1]):
                     start = max(start, free[t.rivals[i]])
                 now = finish[order[step - 1]] if t.sequential and step else 0.0
@@ -105,7 +114,9 @@ def _place(
                     sent = max(finish[maker], link_free[there, here], now) + t.cut_seconds[tensor]
                     start = max(start, sent + _crossing_seconds(g, t, tensor, there, here))
                     length += t.launch[there] if t.prefers_few_cuts else t.launch[here]
-                end = start + length + (t.launch[here] if opens else 0.0)
+                if not t.parallel[here]:
+                    start = _first_idle(gaps[here], free[here], start, length)
+                end = start + length
 
                 # A group's weights are booked with its first op, so that the others find room.
                 weights = tied_bytes[t.group[op]] if tied_to < 0 else 0.0
@@ -124,15 +135,17 @@ def _place(
                     first = 0.0 if here == previous and not t.parallel[here] else 1.0 + t.seconds[op, here]
                 key = (over, 0.0 if here == wish[op] else 1.0, first, end)
                 if key < best:
-                    best, choice = key, (seat, here, end, weights, held)
+                    best, choice = key, (seat, here, start, end, weights, held)
 
-        seat, here, end, weights, held = choice
+        seat, here, start, end, weights, held = choice
         op = bench[seat]
         benched -= 1
         bench[seat] = bench[benched]
         fits = fits and best[0] == 0
         device[op] = group_device[t.group[op]] = previous = here
-        order[step], position[op], finish[op] = op, step, end
+        order[step], position[op], starts[op], finish[op] = op, step, start, end
+        if gaps.size:
+            _book(gaps[here], free[here], start, end)
         free[here] = max(free[here], end)
         resident[here] += weights
         stage_peak[here], peak[here] = held, max(peak[here], held)
@@ -170,7 +183,30 @@ def _place(
             blockers[child] -= 1
             if blockers[child] == 0:
                 heapq.heappush(ready, (-priority[child], np.int64(child)))
-    return device, order, fits
+    return device, order, starts, fits
+
+
+@lean_kernel
+def _first_idle(gaps: np.ndarray, free: float, ready: float, length: float) -> float:
+    start = max(free, ready)
+    for i in range(len(gaps)):
+        if max(gaps[i, 0], ready) + length <= gaps[i, 1]:
+            start = min(start, max(gaps[i, 0], ready))
+    return start
+
+
+@lean_kernel
+def _book(gaps: np.ndarray, free: float, start: float, end: float) -> None:
+    """Take a span out of a device's idle time. What is left before it replaces the oldest gap."""
+    idle_from, oldest = free, 0
+    for i in range(len(gaps)):
+        if start < free and gaps[i, 0] <= start and end <= gaps[i, 1]:
+            idle_from, gaps[i, 0] = gaps[i, 0], end
+        if gaps[i, 0] >= gaps[i, 1]:
+            gaps[i, 0] = gaps[i, 1] = 0.0
+        oldest = i if gaps[i, 1] < gaps[oldest, 1] else oldest
+    if idle_from < start:
+        gaps[oldest, 0], gaps[oldest, 1] = idle_from, start
 
 
 @lean_kernel

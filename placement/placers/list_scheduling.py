@@ -12,8 +12,8 @@ __all__ = ["cpop", "etf", "heft", "repair", "upward_order"]
 
 
 def heft(problem: Problem, budget: Budget) -> Plan:
-    """Ops by upward rank, each on the device that finishes it first."""
-    return _scored(problem, budget, place_greedily(problem, ranks(problem)[0]))
+    """Ops by upward rank, each on the device that finishes it first, in an idle gap if one is long enough."""
+    return _fill_gaps(problem, budget, ranks(problem)[0])
 
 
 def cpop(problem: Problem, budget: Budget) -> Plan:
@@ -22,16 +22,21 @@ def cpop(problem: Problem, budget: Budget) -> Plan:
     critical = np.isclose(up + down, (up + down).max(), rtol=1e-9, atol=0)
     path_seconds = np.where(problem.allowed, problem.seconds, up.max())[critical].sum(axis=0)
     wish = np.where(critical, path_seconds.argmin(), NO_WISH)
-    return _scored(problem, budget, place_greedily(problem, up + down, wish=wish))
+    return _fill_gaps(problem, budget, up + down, wish)
 
 
 def etf(problem: Problem, budget: Budget) -> Plan:
     """The pair of a ready op and a device with room for it that can start first."""
-    return _scored(problem, budget, place_greedily(problem, ranks(problem)[0], EARLIEST_START))
+    budget.evaluate(*place_greedily(problem, ranks(problem)[0], EARLIEST_START)[:2])
+    return or_packed(problem, budget)
 
 
-def _scored(problem: Problem, budget: Budget, placed: Placed) -> Plan:
-    budget.evaluate(placed.devices, placed.order)
+def _fill_gaps(
+    problem: Problem, budget: Budget, priority: np.ndarray, wish: np.ndarray | None = None
+) -> Plan:
+    scores = budget.evaluate(*place_greedily(problem, priority, wish=wish, fill_gaps=True)[:2])
+    if not (scores.feasible[0] or problem.tables.prefers_few_cuts) and budget.evaluations_left:
+        budget.evaluate(*place_greedily(problem, priority, wish=wish)[:2])
     return or_packed(problem, budget)
 
 

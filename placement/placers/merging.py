@@ -1,4 +1,4 @@
-"""Joining stages where that is no slower. Staging cuts wherever overlap is possible, but each cut has a price."""
+"""Joining stages where that is no slower. Staging cuts wherever it may overlap, but a cut has a price."""
 
 import numpy as np
 
@@ -49,7 +49,7 @@ def merge_stages(problem: Problem, budget: Budget) -> None:
 def _score(
     problem: Problem, s: State, label: np.ndarray, order: np.ndarray, devices: np.ndarray
 ) -> tuple[float, int]:
-    """The seconds of the plan whose stages are the ops of equal label, inf if it does not fit; and its length."""
+    """Ops of equal label form a stage. Returns the seconds, inf if it does not fit, and the stages."""
     g, t = problem.graph.arrays, problem.tables
     _, s.stage_of[:], sizes = np.unique(label, return_inverse=True, return_counts=True)
     s.ops[:] = order[np.argsort(label[order], kind="stable")]

@@ -91,7 +91,9 @@ class LocalChain:
         g, t, w, line = self.g, self.t, self.walk, self.line
         hop = max(0.25, len(w.order) / in_round)  # even a short round visits the whole graph
         walk = g, t, w, line, self.room, self.seconds
-        spent, self.cursor = _sweep(*walk, evaluations, temperature, self.cursor, hop, seed)
+        spent, self.cursor, self.tracked_seconds = _sweep(
+            *walk, evaluations, temperature, self.cursor, hop, seed
+        )
         # In order of starts, what runs at the same time stands together. The schedule stays the same.
         restart(g, t, w, line)
         starts = np.maximum(line.facts[:, 0] - line.facts[:, 1], 0)
@@ -133,7 +135,7 @@ def _sweep(
     cursor: float,
     hop: float,
     seed: int,
-) -> tuple[int, float]:
+) -> tuple[int, float, float]:
     np.random.seed(seed)
     spent = 0
     for _ in range(evaluations * PROPOSALS_PER_EVALUATION):
@@ -155,7 +157,7 @@ def _sweep(
         spent += 1
         if spent == evaluations:
             break
-    return spent, cursor
+    return spent, cursor, seconds
 
 
 class WholeChain:
@@ -191,7 +193,7 @@ class WholeChain:
 
 @lean_kernel
 def _move_border(g: GraphArrays, t: Tables, w: Walk, op: int) -> int:
-    """Push a device's border over some ops, in a way that keeps its ops in one stage. Returns an op to go on from."""
+    """Hand ops over a border so that those left still form one stage. Returns the taker, or -1."""
     downstream = np.random.random() < 0.5
     other = op
     for _ in range(1 + below(3)):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from placement.envs.simulator.state import lean_kernel
+from placement.envs.simulator.state import lean_kernel, private_zeros
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays, sum_rows
 
@@ -31,19 +31,20 @@ class Walk(NamedTuple):
 def new_walk(g: GraphArrays, t: Tables, device: np.ndarray, order: np.ndarray) -> Walk:
     users = np.bincount(g.weights, minlength=len(g.weight_bytes))
     op_bytes = sum_rows(g.weight_ptr, g.weight_bytes[g.weights] / users[g.weights]) + g.state_bytes
-    count = len(device)
+    count, load = len(device), private_zeros(len(t.launch))
+    np.add.at(load, device, op_bytes)
     return Walk(
         np.array(device, np.int32),
         np.array(order, np.int32),
         np.argsort(order).astype(np.int32),
-        np.bincount(device, op_bytes, len(t.launch)).astype(np.float64),
+        load,
         op_bytes,
-        moved=np.zeros(2 * count, np.int32),
-        came_from=np.zeros(2 * count, np.int32),
-        old_order=np.zeros(count, np.int32),
-        scratch=np.zeros(count, np.int32),
-        mark=np.zeros(count, np.int64),
-        notes=np.zeros(4, np.int64),
+        moved=private_zeros(2 * count, np.int32),
+        came_from=private_zeros(2 * count, np.int32),
+        old_order=private_zeros(count, np.int32),
+        scratch=private_zeros(count, np.int32),
+        mark=private_zeros(count, np.int64),
+        notes=private_zeros(4, np.int64),
     )
 
 

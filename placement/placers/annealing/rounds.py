@@ -1,4 +1,4 @@
-"""Annealing in rounds. Each starts from the best plan, runs a chain on each core, and is longer than the last."""
+"""Annealing in rounds. Each starts from the best plan, runs a chain a core, and outlasts the one before."""
 
 import math
 from collections.abc import Sequence

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from placement.envs.simulator.state import lean_kernel
+from placement.envs.simulator.state import lean_kernel, private_zeros
 from placement.envs.simulator.timing import transfer_seconds
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
@@ -43,19 +43,20 @@ def new_timeline(g: GraphArrays, t: Tables) -> Timeline:
     resources = devices + devices**2
     stride = max(6, resources // 6)
     checkpoints = -(-ops // stride) + 1
-    has_stage_costs = t.launch.any() or t.has_cut_costs
+    notes = private_zeros(6, np.int64)
+    notes[STRIDE], notes[HAS_STAGE_COSTS] = stride, t.launch.any() or t.has_cut_costs
     return Timeline(
-        facts=np.zeros((ops, 3)),
-        saved=np.zeros((ops, 3)),
-        heads=np.zeros((checkpoints, resources)),
-        tails=np.zeros((checkpoints, resources)),
-        open_stages=np.zeros((2, checkpoints), np.int64),
-        pending_count=np.zeros(checkpoints, np.int32),
-        pending_op=np.zeros((checkpoints, PENDING_KEPT), np.int32),
-        pending_tail=np.zeros((checkpoints, PENDING_KEPT)),
-        free=np.zeros(resources),
-        fetched=np.zeros(np.diff(g.input_ptr).max() + 1, np.int32),
-        notes=np.array([stride, 0, checkpoints - 1, 0, 0, has_stage_costs], np.int64),
+        facts=private_zeros((ops, 3)),
+        saved=private_zeros((ops, 3)),
+        heads=private_zeros((checkpoints, resources)),
+        tails=private_zeros((checkpoints, resources)),
+        open_stages=private_zeros((2, checkpoints), np.int64),
+        pending_count=private_zeros(checkpoints, np.int32),
+        pending_op=private_zeros((checkpoints, PENDING_KEPT), np.int32),
+        pending_tail=private_zeros((checkpoints, PENDING_KEPT)),
+        free=private_zeros(resources),
+        fetched=private_zeros(np.diff(g.input_ptr).max() + 1, np.int32),
+        notes=notes,
     )
 
 

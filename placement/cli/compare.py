@@ -1,0 +1,88 @@
+"""Compare methods on models in the simulator, over seeds and at equal budgets.
+
+examples:
+  placement compare zoo:inception-v3 zoo:bert-base --cluster lab.toml
+  placement compare model.onnx --methods heft,anneal,hsdag --budget 20000 --seeds 5 --csv runs.csv
+"""
+
+import argparse
+from dataclasses import asdict
+
+from placement.cli import options
+from placement.cli.terminal import note, say, say_json, say_table
+from placement.graphs.errors import InputError
+from placement.graphs.files import check_writable, write_atomically
+from placement.graphs.text import format_seconds
+
+DEFAULT_METHODS = "single,random,heft,cpop,etf,metis,contiguous,anneal,auto"
+DEFAULT_BUDGET = 20_000
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser, several=True)
+    options.add_cluster(parser)
+    parser.add_argument(
+        "--methods",
+        "--method",
+        action="append",
+        metavar="A,B",
+        help=f"may repeat (default {DEFAULT_METHODS})",
+    )
+    options.add_budget(parser)
+    parser.add_argument(
+        "--seeds", type=options.positive_int, default=3, metavar="N", help="how many (default 3)"
+    )
+    options.add_seed(parser)
+    options.add_objective(parser)
+    parser.add_argument(
+        "--workers", type=options.positive_int, metavar="N", help="run in this many processes"
+    )
+    options.add_ray(parser)
+    parser.add_argument("--csv", metavar="FILE", help="also save every run")
+    options.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from placement.cli.loading import load_problems
+    from placement.comparison import compare, summarise, to_csv
+    from placement.methods import check_method
+
+    methods = list(dict.fromkeys(",".join(args.methods or [DEFAULT_METHODS]).replace(",", " ").split()))
+    if not methods:
+        raise InputError("--methods names no method")
+    for method in methods:
+        check_method(method)
+    if args.csv is not None:
+        check_writable(args.csv)
+        options.check_not_input(args.csv, *args.models, args.cluster, args.profile)
+    budget = DEFAULT_BUDGET if args.budget is None and args.seconds is None else args.budget
+    seeds = range(args.seed, args.seed + args.seeds)
+    problems, runs, status = load_problems(args), [], 0
+    try:
+        for finished in compare(problems, methods, seeds, budget, args.seconds, args.workers, args.ray):
+            runs.append(finished)
+    except KeyboardInterrupt:
+        note("interrupted: only the finished runs are given")
+        status = 130
+    if args.csv is not None and runs:
+        write_atomically(args.csv, to_csv(runs))
+    for model, method, error in dict.fromkeys((r.model, r.method, r.error) for r in runs if r.error):
+        note(f"note: {method} gave no plan for {model}: {error}")
+
+    rows = summarise(runs)
+    if args.json:
+        limits = {"objective": args.objective, "budget": budget, "seconds": args.seconds}
+        say_json(limits | {"summary": rows, "runs": [asdict(one) for one in runs]})
+    else:
+        quantity = "period" if args.objective == "throughput" else "latency"
+        say(f"Predicted {quantity}, over {args.seeds} seed{'s' * (args.seeds > 1)}\n")
+        say_table(("model", "method", "median", "best", "worst", "evaluations", "search"), map(_cells, rows))
+    return status or int(all(one.error for one in runs))
+
+
+def _cells(row: dict) -> list[str]:
+    if row["predicted_seconds"] is None:
+        return [row["model"], row["method"], "no plan"]
+    times = [format_seconds(row[f"{which}predicted_seconds"]) for which in ("", "best_", "worst_")]
+    method = row["method"] + (f" ({row['failed']} failed)" if row["failed"] else "")
+    return [row["model"], method, *times, f"{row['evaluations']:,.0f}", f"{row['search_seconds']:.2f} s"]
