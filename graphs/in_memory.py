@@ -63,7 +63,7 @@ def name_inputs(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, 
 
 
 def _is_a(model: Any, library: str, kind: str) -> bool:
-    return library in sys.modules and isinstance(model, getattr(sys.modules[library], kind))
+    return isinstance(model, getattr(sys.modules.get(library), kind, ()))
 
 
 def _from_file(path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:

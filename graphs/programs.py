@@ -4,15 +4,18 @@ import hashlib
 import importlib.util
 import inspect
 import os
+import random
 import re
 import sys
 import traceback
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from placement.graphs.errors import InputError, PlacementError, import_extra, some, unknown
 from placement.graphs.files import PathLike, naming
@@ -164,6 +167,20 @@ def _users_code(file: str) -> Iterator[None]:
         raise InputError(f"{where}{type(error).__name__}: {error}") from error
 
 
+@contextmanager
+def _seeded() -> Iterator[None]:
+    """Random weights must come out the same when a worker builds the model again."""
+    with ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        random.seed(0)
+        np.random.seed(0)
+        if torch := sys.modules.get("torch"):
+            restore.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.default_generator.manual_seed(0)
+        yield
+
+
 def _sizes(build: Callable[..., Any], dims: Mapping[str, int], defaults: Mapping[str, int]) -> dict[str, int]:
     """A builder's parameters are the model's symbolic dimensions."""
     try:
@@ -184,7 +201,7 @@ def _sizes(build: Callable[..., Any], dims: Mapping[str, int], defaults: Mapping
 
 
 def _build(build: Callable[..., Any], sizes: Mapping[str, int], origin: str) -> Example:
-    with _users_code(origin.rpartition(":")[0]):
+    with _users_code(origin.rpartition(":")[0]), _seeded():
         built = build(**sizes)
     if type(built).__name__ == "ExportedProgram":
         return Example(built, (), {})

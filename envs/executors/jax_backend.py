@@ -41,7 +41,7 @@ def make_executor(graph: Graph, cluster: Cluster) -> Executor:
 
 def time_ops(graph: Graph, device: Device) -> np.ndarray:
     from placement.envs.executors.jax_stages import JaxSite, devices_of
-    from placement.envs.executors.traced import time_each_op
+    from placement.envs.executors.traced_timing import time_each_op
 
     site = JaxSite(device, graph.name, tuned=False)
     host = (

@@ -39,10 +39,10 @@ def make_executor(graph: Graph, cluster: Cluster) -> Executor:
 
 def time_ops(graph: Graph, device: Device) -> np.ndarray:
     from placement.envs.executors.torch_stages import TorchSite
-    from placement.envs.executors.traced import time_each_op
+    from placement.envs.executors.traced_timing import time_each_op
 
     site, host = TorchSite(device), TorchSite(Device("host", backend="torch", target="cpu"))
-    return site.call(lambda: time_each_op(graph, site, host))
+    return time_each_op(graph, site, host)
 
 
 def probe_graph(elements: int) -> Graph:

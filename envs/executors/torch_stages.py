@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,13 +17,11 @@ import torch
 from placement.envs.cluster import Cluster, Device
 from placement.envs.executors.cores import check_cores, mask_of, pin, thread_count
 from placement.envs.executors.interface import Runnable, Values
-from placement.envs.executors.traced import Boxes, Call, Site, Stages, Task, TracedRunnable
+from placement.envs.executors.traced import Boxes, Call, Result, Site, Stages, Task, TracedRunnable
 from placement.envs.plan import Plan
 from placement.graphs.errors import InputError
 from placement.graphs.graph import Graph
 from placement.graphs.traced.program import Piece, Program
-
-Result = TypeVar("Result")
 
 
 def _resolve(device: Device) -> torch.device:

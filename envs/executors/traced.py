@@ -1,25 +1,19 @@
-"""What the JAX and PyTorch executors share: passing values between stages, state, and timing ops."""
+"""What the JAX and PyTorch executors share: passing values between stages, and state."""
 
-import statistics
 import threading
-import time
 from abc import ABC, abstractmethod
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from typing import Any, TypeVar
 
 from placement.envs.executors.interface import Runnable, Values
 from placement.envs.plan import Plan
-from placement.graphs import progress
 from placement.graphs.errors import InputError, some
-from placement.graphs.graph import Graph
 from placement.graphs.traced.program import Piece, Program
 
 Call = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]  # (weights, inputs) -> outputs
-TIMED_SECONDS_AN_OP = 0.003
+Result = TypeVar("Result")
 
 
 class Site(ABC):
@@ -38,6 +32,10 @@ class Site(ABC):
 
     @abstractmethod
     def wait(self, values: Sequence[Any]) -> None: ...
+
+    def call(self, work: Callable[[], Result]) -> Result:
+        """Do the work where this device's stages run."""
+        return work()
 
     def keep(self, value: Any) -> Any:
         """A value to hold as state, which nothing outside can change."""
@@ -166,58 +164,3 @@ class Stages(TracedRunnable):
                 yield running.popleft()()
         while running:
             yield running.popleft()()
-
-
-def time_each_op(graph: Graph, site: Site, host: Site) -> np.ndarray:
-    """Seconds for each op alone, on the values that the example gives it. Like ops are timed once.
-
-    `host` computes what `site` cannot, so that the ops after it still get their inputs.
-    """
-    program: Program = graph.source.model
-    program.check_runnable()
-    values = {**program.examples, **program.state}
-    pieces = [program.cut([op.name]) for op in graph.ops]
-    readers = Counter(name for piece in pieces for name in piece.inputs)
-    known: dict[Any, tuple[Site, Call, float]] = {}
-    seconds = []
-    for number, piece in enumerate(pieces):
-        progress.report(f"timing op {number + 1} of {len(pieces)} on {site.name}")
-        weights, inputs = [program.weights[n] for n in piece.weights], [values[n] for n in piece.inputs]
-        if (key := _work(program, piece)) not in known:
-            try:
-                call = site.compile(piece)
-                known[key] = site, call, _median_seconds(site, call, site.put(weights), site.put(inputs))
-            except RuntimeError:  # no kernel for it here, or no room
-                if site.device == host.device:
-                    raise
-                known[key] = host, host.compile(piece), np.inf
-        where, call, taken = known[key]
-        seconds.append(taken)
-        values.update(zip(piece.outputs, call(where.put(weights), where.put(inputs)), strict=True))
-        readers.subtract(piece.inputs)
-        for name in piece.inputs:
-            if not readers[name]:
-                del values[name]
-    return np.array(seconds)
-
-
-def _work(program: Program, piece: Piece) -> Any:
-    """Equal for pieces that compute the same thing on the same shapes."""
-    names = [*piece.weights, *piece.inputs, *(name for step in piece.steps for name in step.outputs)]
-    number = {name: i for i, name in enumerate(names)}
-    return (
-        len(piece.weights),
-        tuple((program.tensors[name].shape, program.tensors[name].dtype) for name in names),
-        tuple((step.key, *map(number.get, step.inputs)) for step in piece.steps),
-        tuple(map(number.get, piece.outputs)),
-    )
-
-
-def _median_seconds(site: Site, call: Call, weights: Sequence[Any], inputs: Sequence[Any]) -> float:
-    site.wait(call(weights, inputs))
-    taken: list[float] = []
-    while len(taken) < 3 or (sum(taken) < TIMED_SECONDS_AN_OP and len(taken) < 25):
-        started = time.perf_counter()
-        site.wait(call(weights, inputs))
-        taken.append(time.perf_counter() - started)
-    return statistics.median(taken)

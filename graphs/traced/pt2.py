@@ -88,7 +88,9 @@ def _part_hollow_tensors(exported: torch.export.ExportedProgram) -> None:
         for name, tensor in list(table.items()):
             if tensor.is_meta:
                 own = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-                table[name] = torch.nn.Parameter(own, False) if isinstance(tensor, torch.nn.Parameter) else own
+                table[name] = (
+                    torch.nn.Parameter(own, False) if isinstance(tensor, torch.nn.Parameter) else own
+                )
 
 
 def _payloads(table: Any) -> Iterator[str]:
@@ -150,7 +152,7 @@ def _is_arithmetic(text: str) -> bool:
 def _fix_shapes(
     exported: torch.export.ExportedProgram, dims: Mapping[str, int], default_dims: Mapping[str, int]
 ) -> tuple[dict[str, int], tuple[str, ...]]:
-    """A symbolic dimension is called INPUT.AXIS. It keeps the size of the stored example unless it is given."""
+    """A symbolic dimension is called INPUT.AXIS. Unless it is given, it keeps the stored example's size."""
     specs = zip(
         exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True
     )

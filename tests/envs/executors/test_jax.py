@@ -12,6 +12,7 @@ from tests.placing import plan_by, random_plan, real_cluster
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
+JaxExecutor = pytest.importorskip("placement.envs.executors.jax_stages").JaxExecutor
 
 CLUSTER = real_cluster("jax", "cpu:0", "cpu:1", "cpu:2")
 Pair = namedtuple("Pair", "first second")
@@ -246,3 +247,28 @@ def test_stages_compile_through_the_tuning_store(tmp_path, monkeypatch):
     pl.place_model(model, args, cluster=CLUSTER, plan=plan)(*args)
     recorded = [json.loads(path.read_text())["name"] for path in tmp_path.glob("programs/*.json")]
     assert recorded == ["model_stage"] * 3
+
+
+def test_a_policy_trains_on_latency_that_this_executor_measures(monkeypatch):
+    """The simulator is told nonsense, so a reward that follows the executor's calls must come from them."""
+    import gymnasium as gym
+
+    model, args = two_branches()
+    graph, cluster = pl.trace(model, args), real_cluster("jax", "cpu:0", "cpu:1")
+    problem = pl.Problem(graph, cluster, costs=np.full((len(graph), 2), 1e4))
+    compiled, compile_plan = [], JaxExecutor.__call__
+    monkeypatch.setattr(
+        JaxExecutor, "__call__", lambda *given: compiled.append(given[1]) or compile_plan(*given)
+    )
+
+    env = gym.make("placement/OneShot-v0", problem=problem, measure=True, coarsening="none")
+    env.reset(seed=0)
+    _, reward, *_, info = env.step(np.arange(len(graph)) % 2)
+    env.close()
+    assert reward == pytest.approx(1 / info["measured_seconds"]) and info["measured_seconds"] < 1e4
+    assert set(compiled.pop().devices.values()) == {"A", "B"}
+
+    policy = pl.train([problem], "hsdag", seed=0, budget=12, samples=4, measure=True)
+    assert len(set(compiled)) > 1
+    plan = pl.place(problem, policy, budget=4, measure=False)
+    assert_same(pl.place_model(model, args, plan=plan)(*args), model(*args))
