@@ -8,6 +8,7 @@ from typing import Any
 
 from placement.envs.cluster import Cluster, Device
 from placement.envs.executors.cores import physical_cores
+from placement.envs.executors.state import gather_state
 from placement.envs.plan import Plan
 from placement.envs.threads import core_count
 from placement.export import placed_model
@@ -29,6 +30,7 @@ def export(graph: Graph, cluster: Cluster, plan: Plan, target: str, folder: Path
         raise InputError(
             f"an export to {target} needs {needed}; {graph.name} is of the format {graph.source.format}"
         )
+    plan = gather_state(graph, plan)
     used = [cluster.device(name) for name in dict.fromkeys(stage.device for stage in plan.stages)]
     split = len(plan.stages) > 1
     devices = {device.name: _settings(device, target, split) for device in used}

@@ -115,7 +115,7 @@ def test_calls_and_streams_keep_their_results_and_survive_a_failure(export):
 
 
 def test_state_is_kept_and_reset(export):
-    stages = ("A: before", "B: read sum store", "A: after")
+    stages = ("A: before", "B: read sum", "B: store", "A: after")
     _, folder, _ = export(samples.running_sum(), stages, cores(), "openvino")
     with PlacedModel(folder) as model:
         (name,) = model.manifest["outputs"]
@@ -158,7 +158,7 @@ def test_a_new_export_replaces_only_the_old_one(export):
     export(samples.diamond(), ["A: a b c d e y"], two_devices(), "onnx")
     before = {file.name: file.read_bytes() for file in folder.iterdir()}
     assert sorted(before) == ["manifest.json", "model.onnx", "notes.txt", "placed_model.py"]
-    outcome = export(samples.running_sum(), ["A: before read sum", "A: store after"], cores(), "openvino")[2]
+    outcome = export(samples.running_sum(), ["A: before read sum", "B: store after"], cores(), "openvino")[2]
     assert (outcome.status, "must be in one stage" in outcome.err) == (2, True)
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
 

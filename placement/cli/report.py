@@ -1,0 +1,59 @@
+"""Explain a plan in one HTML file that works offline.
+
+examples:
+  placement report model.onnx plan.json -o report.html
+  placement report model.onnx plan.json -o report.html --measure
+  placement report model.onnx plan.json -o report.html --trace trace.json
+"""
+
+import argparse
+from pathlib import Path
+
+from placement.cli import options
+from placement.cli.loading import load_problem_and_plan
+from placement.cli.terminal import say, say_json
+from placement.graphs import progress
+from placement.graphs.errors import InfeasibleError, InputError
+from placement.graphs.files import check_writable, write_atomically
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_plan(parser)
+    parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the HTML file to write")
+    parser.add_argument("--trace", metavar="FILE", help="also write the predicted timeline for Perfetto")
+    parser.add_argument(
+        "--measure",
+        action="store_true",
+        help="time the plan and each device now (default: the plan's timings)",
+    )
+    options.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    outputs = [args.output, *([args.trace] if args.trace else [])]
+    for output in outputs:
+        check_writable(output)
+        options.check_not_input(output, args.model, args.plan, args.cluster, args.profile)
+    if args.trace and Path(args.trace).resolve() == Path(args.output).resolve():
+        raise InputError(f"{args.trace}: the report and the trace need a file each")
+    from placement.envs.simulator import simulate
+    from placement.report import page, timings, trace, verdict
+    from placement.report.timeline import Timeline
+
+    problem, plan = load_problem_and_plan(args)
+    schedule = simulate(problem, plan)
+    if schedule.latency == float("inf"):
+        raise InfeasibleError(f"the plan cannot run: {'; '.join(schedule.violations)}")
+    timed = timings.measure(problem, plan) if args.measure else timings.stored(problem, plan)
+    progress.report("drawing the report")
+    timeline = Timeline(problem, schedule)
+    write_atomically(args.output, page.render(timeline, timed))
+    if args.trace:
+        write_atomically(args.trace, trace.perfetto_trace(timeline))
+    sentence = verdict.verdict(timeline, timed)
+    if args.json:
+        figures = {"predicted_seconds": schedule.seconds, "measured_seconds": timed.plan}
+        say_json({"report": args.output, "trace": args.trace, "verdict": sentence, **figures})
+    else:
+        say(f"{sentence}\nwrote {' and '.join(outputs)}")
+    return 0

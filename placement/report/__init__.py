@@ -1,0 +1,1 @@
+"""A plan explained: one HTML page that works offline, and a trace for Perfetto."""

@@ -1,0 +1,147 @@
+"""A schedule as events, with the critical path through them and the tensors that change device."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from placement.envs.problem import Problem
+from placement.envs.simulator import Schedule
+from placement.envs.simulator.timing import transfer_seconds
+
+
+@dataclass(eq=False)
+class Event:
+    """A stage on a device, or a transfer on a link."""
+
+    name: str
+    track: str
+    device: int | None  # None for a transfer
+    start: float
+    end: float
+    after: list["Event"] = field(default_factory=list, repr=False)  # what it had to wait for
+    critical: bool = False
+
+
+@dataclass(frozen=True)
+class Crossing:
+    tensor: str
+    op: str  # that makes it
+    source: str
+    target: str
+    nbytes: int
+    seconds: float  # of copying
+    cut_seconds: float  # lost because its op no longer fuses with the reader
+    critical: bool
+
+
+class Timeline:
+    """Everything here is predicted."""
+
+    def __init__(self, problem: Problem, schedule: Schedule) -> None:
+        self.problem, self.schedule = problem, schedule
+        graph, cluster, stages = problem.graph, problem.cluster, schedule.plan.stages
+        column = {name: index for index, name in enumerate(cluster.names)}
+        self.stages = [
+            Event(f"stage {number + 1}", stage.device, column[stage.device], float(start), float(end))
+            for number, (stage, start, end) in enumerate(
+                zip(stages, schedule.starts, schedule.ends, strict=True)
+            )
+        ]
+        self._sent = {
+            (t.tensor, t.target): Event(t.tensor, f"{t.source} → {t.target}", None, t.start, t.end)
+            for t in schedule.transfers
+        }
+        self.transfers = list(self._sent.values())
+        self.order = [graph.position[op] for stage in stages for op in stage.ops]
+        self.stage_of = np.zeros(len(graph), np.int64)
+        self.stage_of[self.order] = np.repeat(np.arange(len(stages)), [len(stage.ops) for stage in stages])
+        self.device_of = np.array([column[stage.device] for stage in stages])[self.stage_of]
+        self.op_seconds = problem.seconds[np.arange(len(graph)), self.device_of]
+        self.op_starts = self._op_starts()
+        self._connect()
+        self.critical_path = self._trace_back()
+        self.crossings = sorted(self._crossings(), key=lambda crossing: -crossing.seconds)
+
+    def _op_starts(self) -> np.ndarray:
+        """By position in the graph. A stage's launch and copies are taken to come before its ops."""
+        starts = np.zeros(len(self.order))
+        left = [stage.end for stage in self.stages]
+        for op in reversed(self.order):
+            left[self.stage_of[op]] -= self.op_seconds[op]
+            starts[op] = max(left[self.stage_of[op]], self.stages[self.stage_of[op]].start)
+        return starts
+
+    def _connect(self) -> None:
+        graph, cluster = self.problem.graph, self.problem.cluster
+        maker = {x: self.stages[self.stage_of[i]] for i, op in enumerate(graph.ops) for x in op.outputs}
+        latest: dict[object, Event] = {}  # on each link, device and core
+        everything = ["everything"] if cluster.execution == "sequential" else []
+
+        def take_turn(event: Event, *resources: object) -> None:
+            event.after += [latest[r] for r in (*resources, *everything) if r in latest]
+            latest.update(dict.fromkeys((*resources, *everything), event))
+
+        for stage, planned in zip(self.stages, self.schedule.plan.stages, strict=True):
+            read = dict.fromkeys(x for op in planned.ops for x in graph.ops[graph.position[op]].inputs)
+            arriving = [self._sent[x, stage.track] for x in read if (x, stage.track) in self._sent]
+            for transfer in sorted(arriving, key=lambda event: (event.start, event.end)):
+                if not transfer.after:
+                    transfer.after.append(maker[transfer.name])
+                    take_turn(transfer, ("link", transfer.track))
+            stage.after += [*arriving, *(maker[x] for x in read if maker.get(x, stage) is not stage)]
+            device = cluster.devices[stage.device or 0]
+            take_turn(stage, *(() if device.parallel else (device.name,)), *device.cores)
+
+    def _trace_back(self) -> list[Event]:
+        """From the last stage to end, each step goes to the event that it waited longest for."""
+        path = [max(reversed(self.stages), key=lambda event: event.end)]
+        while path[-1].after:
+            path.append(max(path[-1].after, key=lambda event: event.end))
+        for event in path:
+            event.critical = True
+        return path[::-1]
+
+    def _crossings(self) -> Iterator[Crossing]:
+        graph, names = self.problem.graph, self.problem.cluster.names
+        g, t = graph.arrays, self.problem.tables
+        for index, tensor in enumerate(graph.tensors.values()):
+            if (op := g.producer[index]) < 0:
+                continue
+            source = int(self.device_of[op])
+            readers = set(self.stage_of[g.readers[g.reader_ptr[index] : g.reader_ptr[index + 1]]].tolist())
+            targets = sorted({self.stages[stage].device or 0 for stage in readers} - {source})
+            for target in targets:
+                first = target == targets[0]  # what is paid once goes on the first row
+                if t.via_host:
+                    stages = [self.stages[stage] for stage in readers if self.stages[stage].device == target]
+                    copies = [(source, t.host)] * first + [(t.host, target)] * len(stages)
+                    seconds = sum(transfer_seconds(g, t, index, a, b) for a, b in copies if a != b)
+                    paying = (stages if target != t.host else []) + [self.stages[self.stage_of[op]]] * (
+                        first and source != t.host
+                    )
+                    critical = any(stage.critical for stage in paying)
+                else:
+                    sent = self._sent[tensor.name, names[target]]
+                    seconds, critical = sent.end - sent.start, sent.critical
+                route = names[source], names[target]
+                cut = float(t.cut_seconds[index]) * first
+                yield Crossing(tensor.name, graph.ops[op].name, *route, tensor.nbytes, seconds, cut, critical)
+
+    def overlap(self) -> float:
+        """For how long two or more stages run at once."""
+        edges = sorted((time, step) for s in self.stages for time, step in ((s.start, 1), (s.end, -1)))
+        times, steps = np.array(edges).T
+        return float(np.diff(times)[steps.cumsum()[:-1] > 1].sum())
+
+    def memory(self, device: int) -> tuple[list[float], list[float]]:
+        """Times, and the bytes held from each: as each op runs, and only what stays before and after."""
+        graph = self.problem.graph
+        turns = np.flatnonzero(self.device_of[self.order] == device)
+        ops = np.array(self.order)[turns]
+        weights = {name for op in ops for name in graph.ops[op].weights}
+        resident = sum(graph.weights[name] for name in weights) + float(graph.arrays.state_bytes[ops].sum())
+        by_time = np.argsort(self.op_starts[ops], kind="stable")
+        last = max((stage.end for stage in self.stages if stage.device == device), default=0.0)
+        times = [0.0, *self.op_starts[ops][by_time].tolist(), last, self.schedule.latency]
+        return times, [resident, *self.schedule.op_memory[turns][by_time].tolist(), resident, resident]

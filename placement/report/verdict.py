@@ -1,0 +1,124 @@
+"""The plan beside the unsplit model, and one sentence on why it wins or why not to split."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from placement.envs.executors.backends import unsplit_plan
+from placement.envs.simulator import simulate
+from placement.graphs.text import format_seconds
+from placement.placers.bounds import lower_bound
+from placement.report.timeline import Timeline
+from placement.report.timings import Timings
+
+TIE = 0.02  # a smaller gain or loss is called none
+
+
+@dataclass(frozen=True)
+class Option:
+    """The plan, or the whole model on one device."""
+
+    device: str | None  # None for the plan
+    predicted: float | None  # None if it breaks a limit
+    measured: float | None
+
+    @property
+    def label(self) -> str:
+        return "this plan" if self.device is None else f"all on {self.device}"
+
+
+def compare(timeline: Timeline, timings: Timings) -> list[Option]:
+    """The plan, then each device alone."""
+    problem = timeline.problem
+    options = [Option(None, timeline.schedule.seconds, timings.plan)]
+    for name in problem.cluster.names:
+        alone = simulate(problem, unsplit_plan(problem.graph, name))
+        options.append(Option(name, alone.seconds if alone.feasible else None, timings.unsplit.get(name)))
+    return options
+
+
+def verdict(timeline: Timeline, timings: Timings) -> str:
+    schedule, (plan, *unsplit) = timeline.schedule, compare(timeline, timings)
+    if not schedule.feasible:
+        return f"This plan breaks a hard limit: {'; '.join(schedule.violations)}."
+    timed = plan.measured is not None and (
+        timings.baseline is not None or all(o.predicted is None for o in unsplit)
+    )
+    how = "measured" if timed else "predicted"
+    seconds = getattr(plan, how)
+    rivals = [o for o in unsplit if (o.device == timings.baseline if timed else o.predicted is not None)]
+    if not rivals:
+        return (
+            f"The model must be split, because memory, op support or pins keep it off every single device; "
+            f"this plan takes {format_seconds(seconds)} ({how})."
+        )
+    best = min(rivals, key=lambda option: getattr(option, how))
+    baseline = getattr(best, how)
+    figures = f"{how} {format_seconds(seconds)} against {format_seconds(baseline)} {best.label}"
+    if len(timeline.stages) == 1 and seconds <= baseline * (1 + TIE):
+        device = timeline.stages[0].track
+        why = _why_whole(timeline, timings)
+        return f"Do not split: all on {device} takes {format_seconds(seconds)} ({how}), and {why}."
+    if len(timeline.stages) == 1:
+        return f"This plan does not split the model, and another device is faster: {figures}."
+    if seconds * (1 + TIE) < baseline:
+        gain = f"{baseline / seconds:.2f}x as fast as" if seconds else "faster than"
+        return (
+            f"This plan is {gain} the best single device ({figures}), because {_why_faster(timeline, best)}."
+        )
+    return (
+        f"Do not split this way: it gains little or nothing ({figures}), because {_why_not(timeline, best)}."
+    )
+
+
+def _why_whole(timeline: Timeline, timings: Timings) -> str:
+    problem, schedule = timeline.problem, timeline.schedule
+    if len(problem.cluster) == 1:
+        return "there is no other device"
+    if timings.splits:
+        fastest = format_seconds(min(timings.splits))
+        return f"no split measured reliably faster (the best of {len(timings.splits)} took {fastest})"
+    room = schedule.seconds / max(lower_bound(problem), 1e-300)
+    if room <= 1 + 2 * TIE:
+        cause = "devices take turns" if problem.tables.sequential else "its ops mostly wait for one another"
+        gain = f"at most {room - 1:.0%}" if room > 1.005 else "nothing"
+        return f"{cause}, so a split is predicted to gain {gain}"
+    if schedule.plan.method in (None, "single"):
+        return f"no split was searched for, though the predicted bound leaves room for up to {room:.2f}x"
+    return (
+        "no split that was tried overlapped enough work to pay for its launches, transfers and slower devices"
+    )
+
+
+def _extra_work(timeline: Timeline, best: Option) -> float:
+    """How much longer the ops themselves take where the plan puts them."""
+    column = timeline.problem.seconds[:, timeline.problem.cluster.index(best.device or "")]
+    return float(np.sum(timeline.op_seconds - np.where(np.isfinite(column), column, timeline.op_seconds)))
+
+
+def _overhead(timeline: Timeline) -> str:
+    critical = np.array([stage.critical for stage in timeline.stages])[timeline.stage_of]
+    seconds = max(0.0, timeline.schedule.latency - timeline.op_seconds[critical].sum())
+    return f"launches and transfers add {format_seconds(seconds)} to its critical path"
+
+
+def _why_faster(timeline: Timeline, best: Option) -> str:
+    if timeline.problem.objective == "throughput":
+        return f"{len(set(timeline.device_of))} devices work as a pipeline, on different requests at once"
+    overlap, saved = timeline.overlap(), -_extra_work(timeline, best)
+    if overlap >= saved:
+        cause = f"devices work at the same time for {overlap / timeline.schedule.latency:.0%} of the run"
+    else:
+        cause = f"ops run on the devices that suit them, which saves {format_seconds(saved)}"
+    return f"{cause}, while {_overhead(timeline)} (predicted)"
+
+
+def _why_not(timeline: Timeline, best: Option) -> str:
+    schedule = timeline.schedule
+    if best.predicted is not None and schedule.seconds * (1 + TIE) < best.predicted:
+        return "the gain that the simulator predicts did not appear on the real devices"
+    if timeline.problem.objective == "throughput":
+        return "its busiest device or link has as much to do as one device alone"
+    share, extra = timeline.overlap() / (schedule.latency or 1), _extra_work(timeline, best)
+    slower = f", its ops take {format_seconds(extra)} longer on their devices" if extra > 0 else ""
+    return f"devices overlap for {share:.0%} of the run{slower}, and {_overhead(timeline)} (predicted)"
