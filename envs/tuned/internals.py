@@ -5,7 +5,7 @@ array of each call, so the drop-in is JAX's own C++ dispatcher with another func
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 
@@ -41,9 +41,16 @@ def dispatcher(default: Any, choose: Callable[..., Any]) -> Any:
 
 def compiles_alone() -> bool:
     """False inside `grad`, `vmap` or another `jit`, where a call is only part of a program."""
+    is_untraced, disable_jit = _tracing_state()
+    return is_untraced() and not disable_jit.value
+
+
+@cache
+def _tracing_state() -> tuple[Callable[[], bool], Any]:
+    """Even an import that is done already costs a microsecond, and a recorded call would pay it."""
     from jax._src import config, core
 
-    return bool(core.trace_state_clean()) and not config.disable_jit.value
+    return core.trace_state_clean, config.disable_jit
 
 
 def computation(lowered: Any) -> Any:

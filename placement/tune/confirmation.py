@@ -16,10 +16,11 @@ from placement.tune.lab import Bench
 from placement.tune.measuring import Timing
 
 LEAST_SPEEDUP = 1.02
-# After this many processes, a t-test at this risk. The risks add up to 1%, so looking thrice is no cheat.
-# The last look comes early if time runs out, which does not depend on what was measured.
-LOOKS = {3: 0.002, 5: 0.003, 12: 0.005}
-PROCESSES_DESPITE_DEADLINE = 5
+# After this many processes, a t-test at this risk. The last comes early if time runs out.
+T_TESTS = {3: 0.001, 5: 0.002, 16: 0.003}
+# One process with a far larger gain than the rest defeats a t-test. So winning in every one of this many
+# counts too, at a risk of 1/256. The four risks add up to under 1%, so looking four times is no cheat.
+CLEAN_SWEEP = 8
 SHORTEST_TIMING, LONGEST_TIMING = 0.3, 1.5
 
 
@@ -32,7 +33,7 @@ class Verdict:
 
 def confirm(bench: Bench, settings: Settings, budget: float, deadline: float) -> Verdict:
     """A larger `budget`, in seconds, times each process for longer. `deadline` is by time.monotonic."""
-    seconds = min(max(budget / 60, SHORTEST_TIMING), LONGEST_TIMING)
+    seconds = min(max(budget / 100, SHORTEST_TIMING), LONGEST_TIMING)
     return decide(lambda: bench.race([settings], seconds, fresh=True)[0], deadline)
 
 
@@ -43,15 +44,15 @@ def decide(time_in_new_process: Callable[[], Timing], deadline: float = math.inf
 
     def has_time() -> bool:
         now = time.monotonic()
-        return len(timings) < PROCESSES_DESPITE_DEADLINE or now + (now - started) / len(timings) < deadline
+        return len(timings) < CLEAN_SWEEP or now + (now - started) / len(timings) < deadline
 
-    for count, risk in LOOKS.items():
+    for count in sorted([*T_TESTS, CLEAN_SWEEP]):
         while len(timings) < count and has_time():
             progress.report(f"confirming in new process {len(timings) + 1}")
             timings.append(time_in_new_process())
             if not timings[-1].ok:
                 return Verdict("failed", timings[-1].error)
-        evidence = _weigh(timings, risk)
+        evidence = _weigh(timings, T_TESTS.get(count))
         measured = f"measured {evidence.speedup:.3f}x in {len(timings)} new processes"
         if evidence.speedup < LEAST_SPEEDUP:
             return Verdict("no gain", measured, evidence)
@@ -60,13 +61,16 @@ def decide(time_in_new_process: Callable[[], Timing], deadline: float = math.inf
     return Verdict("unsure", f"{measured}, which is within their noise", evidence)
 
 
-def _weigh(timings: Sequence[Timing], risk: float) -> Evidence:
+def _weigh(timings: Sequence[Timing], risk: float | None) -> Evidence:
+    """With no `risk`, the bound is the smallest gain."""
     logs = [math.log(timing.speedup) for timing in timings]
     mean = statistics.fmean(logs)
-    margin = stdtrit(len(logs) - 1, 1 - risk) * statistics.stdev(logs) / math.sqrt(len(logs))
+    bound = min(logs)
+    if risk is not None:
+        bound = mean - stdtrit(len(logs) - 1, 1 - risk) * statistics.stdev(logs) / math.sqrt(len(logs))
     return Evidence(
         speedup=round(math.exp(mean), 4),
-        speedup_at_least=round(math.exp(mean - margin), 4),
+        speedup_at_least=round(math.exp(bound), 4),
         default_seconds=_brief(statistics.geometric_mean(timing.default_seconds for timing in timings)),
         tuned_seconds=_brief(statistics.geometric_mean(timing.tuned_seconds for timing in timings)),
         rounds=sum(timing.rounds for timing in timings),

@@ -1,6 +1,6 @@
 """From quick looks to one candidate: time the leaders again, then drop the settings that do nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 
 from placement.envs.tuned.store import Settings
@@ -10,28 +10,34 @@ from placement.tune.lab import Bench
 
 FINALISTS = 8
 LAST_ROUND = 3
-LEAST_EFFECT = 1.01
+LEAST_EFFECT = 1.015
 
 
 def _speedups(bench: Bench, candidates: Sequence[Settings], seconds: float) -> list[float]:
     return [timing.speedup for timing in bench.race(candidates, seconds)]
 
 
+def _best(timed: Iterable[tuple[Settings, float]], count: int) -> list[tuple[Settings, float]]:
+    """Each setting has to earn its place, so of two that are about as fast the simpler comes first."""
+    return sorted(timed, key=lambda pair: -pair[1] / LEAST_EFFECT ** len(pair[0].names))[:count]
+
+
 def pick_winner(
-    bench: Bench, leaders: Sequence[Settings], incumbent: Settings | None, seconds: float
+    bench: Bench, tried: Sequence[tuple[Settings, float]], incumbent: Settings | None, seconds: float
 ) -> Settings | None:
     """The best of many noisy figures is mostly luck. None if nothing clearly beats what jobs use now."""
     progress.report("timing the leaders again")
-    field = [settings for settings in leaders if settings != incumbent][:FINALISTS]
+    hopefuls = [(settings, speedup) for settings, speedup in tried if speedup > 1 and settings != incumbent]
+    field = [settings for settings, _ in _best(hopefuls, FINALISTS)]
     if len(field) > LAST_ROUND:
-        speedups = _speedups(bench, field, seconds / 2)
-        field = [field[i] for i in sorted(range(len(field)), key=lambda i: -speedups[i])[:LAST_ROUND]]
+        timed = zip(field, _speedups(bench, field, seconds / 2), strict=True)
+        field = [settings for settings, _ in _best(timed, LAST_ROUND)]
     if not field:
         return None
     speedups = _speedups(bench, [*field, incumbent] if incumbent else field, seconds / 2)
-    to_beat = max(1, speedups.pop()) if incumbent else 1
-    best = max(speedups)
-    return field[speedups.index(best)] if best >= LEAST_SPEEDUP * to_beat else None
+    to_beat = LEAST_SPEEDUP * (max(1, speedups.pop()) if incumbent else 1)
+    winners = _best((pair for pair in zip(field, speedups, strict=True) if pair[1] >= to_beat), 1)
+    return winners[0][0] if winners else None
 
 
 def simplify(bench: Bench, winner: Settings, seconds: float) -> tuple[Settings, dict[str, float]]:

@@ -2,7 +2,8 @@
 
 import secrets
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,10 +13,11 @@ from placement.envs.tuned.store import FlagValue, Settings
 from placement.envs.workers import Outcome, Pool
 from placement.graphs.errors import PlacementError
 from placement.tune import xla
-from placement.tune.measuring import Baseline, Timing, measure
+from placement.tune.measuring import Baseline, Timing, measure, warm_up
 from placement.tune.workload import Workload
 
 GROUP = 6  # candidates that share one timing of the default
+MOST_SPARES = 4
 LEAST_TIMEOUT = 60.0
 TIMEOUT_FACTOR = 20
 KEPT_EXECUTABLES = 32
@@ -46,6 +48,7 @@ class Lab:
         one_a_machine = ray is None or self._platform == "cpu"  # on Ray, accelerators get one each
         self.executors = Pool(ray=ray, env=self._env, resources=self._resources, spread=one_a_machine)
         self._checked: dict[tuple[str, FlagValue], str] = {}
+        self._spares: list[Pool] = []
 
     @cached_property
     def target(self) -> Target:
@@ -70,11 +73,22 @@ class Lab:
         self._checked |= {pair: _blameless(future.result()).error for pair, future in asked.items()}
         return {pair: self._checked[pair] for pair in pairs if self._checked[pair]}
 
+    def run_in_new_process(self, function: Callable[..., Any], *args: Any, **options: Any) -> Outcome:
+        """Loading JAX takes longer than a timing, so several processes load it at once, between timings."""
+        if self.target.platform != "cpu" or self._ray is not None:
+            return self.executors.run(function, *args, fresh=True, **options)
+        if not self._spares:
+            self._spares = [Pool(1, env=self._env) for _ in range(min(core_count(), MOST_SPARES))]
+            wait([spare.submit(warm_up, "cpu") for spare in self._spares])
+        with closing(self._spares.pop()) as spare:
+            return spare.run(function, *args, **options)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.executors.close()
+        for pool in (self.executors, *self._spares):
+            pool.close()
         if "compilers" in vars(self):
             self.compilers.close()
 
@@ -192,5 +206,5 @@ class Bench:
             if not outcome.ok or outcome.value is not None:
                 return outcome
         # Loading JAX and the baseline is no part of a candidate's time.
-        options = {"timeout": timeout + LEAST_TIMEOUT, "hold": hold, "fresh": fresh}
-        return pool.run(measure, self._key, self._baseline, *task, **options)
+        run = self._lab.run_in_new_process if fresh else pool.run
+        return run(measure, self._key, self._baseline, *task, timeout=timeout + LEAST_TIMEOUT, hold=hold)

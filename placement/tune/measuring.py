@@ -118,6 +118,11 @@ def _seconds(run: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
+def warm_up(platform: str) -> None:
+    """Load JAX, and this module with it."""
+    xla.find_target(platform)
+
+
 _rigs: dict[str, _Rig] = {}  # this worker's one program
 
 

@@ -100,9 +100,9 @@ class Search:
         space = Space(flags, self._variants)
         history = self._explore(bench, space)
 
-        ranked = sorted((point for point in history if history[point] > 1), key=lambda point: -history[point])
+        tried = [(space.settings(point), speedup) for point, speedup in history.items()]
         current = incumbent.settings if incumbent and bench.can_build(incumbent.settings) else None
-        winner = finals.pick_winner(bench, [*map(space.settings, ranked)], current, self._share(FINALS_SHARE))
+        winner = finals.pick_winner(bench, tried, current, self._share(FINALS_SHARE))
         entry = incumbent
         if winner:
             winner, effects = finals.simplify(bench, winner, self._share(SIMPLIFY_SHARE))

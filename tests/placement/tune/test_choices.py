@@ -90,6 +90,12 @@ def test_noise_alone_is_confirmed_at_most_about_once_in_a_hundred(noise):
     assert findings(math.exp(3 * noise + 0.02)).count("faster") >= 990
 
 
+def test_one_process_with_a_far_larger_gain_does_not_hide_a_steady_one():
+    timings = (Timing("ok", speedup, 1, 1, 5) for speedup in (1.1, 2.5, 1.12, 1.08, 1.1, 1.2, 1.1, 1.15))
+    verdict = decide(lambda: next(timings), deadline=0)
+    assert (verdict.finding, verdict.evidence.speedup_at_least) == ("faster", 1.08)
+
+
 def test_one_wrong_process_spoils_a_confirmation():
     timings = iter([Timing("ok", 2, 2, 1, 5), Timing("wrong", error="output 0 differs")])
     assert decide(lambda: next(timings)).finding == "failed"
@@ -119,7 +125,7 @@ def test_idle_settings_are_dropped_unless_they_stand_in_for_each_other():
 
 def test_the_winner_comes_from_new_timings_and_must_beat_the_incumbent():
     bench = TableBench(lambda names: {"d": 1.3, "z": 1.29}.get(names.pop(), 1.0))
-    leaders = list(map(flags, "abcde"))
+    leaders = [(flags(name), 2.0) for name in "abcde"]
     assert pick_winner(bench, leaders, None, 0) == flags("d")
     assert pick_winner(bench, leaders, flags("z"), 0) is None
     assert pick_winner(bench, leaders[:3], None, 0) is None
