@@ -183,11 +183,9 @@ def lookup(args):
 
     def first_call(jit, function, example):
         jax.clear_caches()
-        started = time.perf_counter()
-        result = jit(function)(*example)  # it returns once the run is dispatched
-        seconds = time.perf_counter() - started
-        jax.block_until_ready(result)
-        return seconds
+        started = time.process_time()  # all threads' CPU time, which other work on the machine moves less
+        jax.block_until_ready(jit(function)(*example))
+        return time.process_time() - started
 
     def compile_rows(store):
         for name in args.programs or ZOO:
@@ -204,7 +202,9 @@ def lookup(args):
 
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder, "tuned.jsonl")
-        print_table(["Program", "First call with jax.jit", "Added by a hit"], compile_rows(store))
+        print_table(
+            ["Program", "CPU time of the first call with jax.jit", "Added by a hit"], compile_rows(store)
+        )
         function, example = (lambda xs: xs[0] + xs[-1]), ([jax.numpy.ones(4)] * 8,)
         fill(store, function, example)
         jits = {

@@ -1,5 +1,6 @@
 """From quick looks to one candidate: time the leaders again, then drop the settings that do nothing."""
 
+import statistics
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
@@ -28,15 +29,22 @@ def pick_winner(
     """The best of many noisy figures is mostly luck. None if nothing clearly beats what jobs use now."""
     progress.report("timing the leaders again")
     hopefuls = [(settings, speedup) for settings, speedup in tried if speedup > 1 and settings != incumbent]
-    field = [settings for settings, _ in _best(hopefuls, FINALISTS)]
-    if len(field) > LAST_ROUND:
-        timed = zip(field, _speedups(bench, field, seconds / 2), strict=True)
-        field = [settings for settings, _ in _best(timed, LAST_ROUND)]
+    field = _best(hopefuls, FINALISTS)
     if not field:
         return None
-    speedups = _speedups(bench, [*field, incumbent] if incumbent else field, seconds / 2)
-    to_beat = LEAST_SPEEDUP * (max(1, speedups.pop()) if incumbent else 1)
-    winners = _best((pair for pair in zip(field, speedups, strict=True) if pair[1] >= to_beat), 1)
+    quick = {settings.key: speedup for settings, speedup in field}
+    finalists = [settings for settings, _ in field]
+    field = _best(zip(finalists, _speedups(bench, finalists, seconds / 2), strict=True), LAST_ROUND)
+    finalists = [settings for settings, _ in field]
+    last = _speedups(bench, [*finalists, incumbent] if incumbent else finalists, seconds / 2)
+    to_beat = LEAST_SPEEDUP * (max(1, last.pop()) if incumbent else 1)
+    # The median of its three timings, since a neighbour's burst of work can spoil any one of them.
+    scores = [
+        (settings, statistics.median([quick[settings.key], second, third]))
+        for (settings, second), third in zip(field, last, strict=True)
+        if second and third
+    ]
+    winners = _best((pair for pair in scores if pair[1] >= to_beat), 1)
     return winners[0][0] if winners else None
 
 

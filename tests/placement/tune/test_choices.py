@@ -129,3 +129,8 @@ def test_the_winner_comes_from_new_timings_and_must_beat_the_incumbent():
     assert pick_winner(bench, leaders, None, 0) == flags("d")
     assert pick_winner(bench, leaders, flags("z"), 0) is None
     assert pick_winner(bench, leaders[:3], None, 0) is None
+
+
+def test_one_spoilt_timing_does_not_lose_a_winner():
+    speedups = iter([1.3, 0.9])
+    assert pick_winner(TableBench(lambda names: next(speedups)), [(flags("a"), 1.3)], None, 0) == flags("a")
