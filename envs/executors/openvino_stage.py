@@ -129,6 +129,8 @@ def _wrap(array: np.ndarray, element: ov.Type) -> ov.Tensor:
         return ov.Tensor(array.astype(str))
     if array.size == 0:
         return ov.Tensor(element, ov.Shape(array.shape))
+    if array.dtype.kind in "iu":  # ONNX Runtime's int64 is C's long long, which OpenVINO does not know
+        array = array.view(array.dtype.str)
     return ov.Tensor(array, ov.Shape(array.shape), element)
 
 

@@ -14,6 +14,8 @@ MAX_ROUNDS = 200
 TURN_SECONDS = 0.02
 MAX_CALLS_A_TURN = 10
 WARM_UP_CALLS = 2
+NOISY_SPREAD = 1.6  # the 90th percentile over the 10th
+NOISE_NOTE = "the timings vary widely; other work on this machine takes the cores that a split needs"
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,10 @@ class Measurement:
         return {
             name: self.percentile(at) for name, at in (("min", 0), ("p10", 10), ("p90", 90), ("max", 100))
         }
+
+    @property
+    def is_noisy(self) -> bool:
+        return self.percentile(90) > NOISY_SPREAD * self.percentile(10)
 
     def speedup_over(self, other: "Measurement") -> float:
         """The median ratio of two measurements from one interleaved run."""

@@ -19,9 +19,10 @@ class OpTimes(NamedTuple):
 
 
 def model_key(graph: Graph) -> list[object]:
-    """The fingerprint leaves out types and the order of ops, and times depend on both."""
+    """Times also depend on what the fingerprint leaves out: types, order, and what is inside an op."""
     types = [tensor.dtype for tensor in graph.tensors.values()]
-    return [graph.source.format, graph.fingerprint, list(graph.position), types]
+    work = [(op.name, op.flops) for op in graph.ops]
+    return [graph.source.format, graph.fingerprint, types, work, getattr(graph.source.model, "digest", None)]
 
 
 def has_room(graph: Graph, device: Device) -> bool:

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from placement.envs.executors import Measurement, Stopwatch
+from placement.envs.executors.bench import Outputs
 from placement.envs.executors.state import gather_state
+from placement.envs.executors.timer import NOISE_NOTE
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
 from placement.envs.profiling.fitting import correct_costs
@@ -16,7 +18,7 @@ from placement.envs.simulator import simulate
 from placement.graphs import progress
 from placement.graphs.errors import PlacementError, some
 from placement.proof.baselines import references, unsplit_options
-from placement.proof.variety import varied, wary_of_cuts
+from placement.proof.variety import varied, with_overheads_times
 from placement.rank.history import remember, shortlist
 
 SearchAgain = Callable[[Problem], list[Plan]]
@@ -24,6 +26,8 @@ SearchAgain = Callable[[Problem], list[Plan]]
 SPLITS_A_SEARCH = 2
 SPLITS_OF_ONE_SEARCH = 4  # when the search cannot be repeated
 FEW_STAGES = 4
+WARINESS = 3.0  # how far off the overheads may be, either way
+HOPELESS = 1.15  # predicted time, over the best prediction
 SECONDS_A_PLAN = 0.3
 CONFIRM_SECONDS = 1.5
 CONFIRM_ROUNDS = 15
@@ -62,7 +66,7 @@ class _Contest:
     def __init__(self, problem: Problem, stopwatch: Stopwatch) -> None:
         self.problem, self.stopwatch = problem, stopwatch
         self.options = unsplit_options(problem)
-        self.expected: Any = None
+        self.expected: Outputs | None = None
         self.corrected: Problem | None = None
         self.seconds: dict[Plan, float] = {}  # all on the scale of the first heat
         self.failures: dict[Plan, str] = {}
@@ -70,12 +74,13 @@ class _Contest:
 
     def hold(self, plans: Sequence[Plan], search_again: SearchAgain | None) -> None:
         problem = self.problem
-        splits = self._splits(plans)
+        splits = self._splits(problem, plans)
         limit = SPLITS_OF_ONE_SEARCH if search_again is None else SPLITS_A_SEARCH
         if len(splits) > limit:
             splits = list(dict.fromkeys([splits[0], *shortlist(problem, splits)]))[:limit]
-        if search_again is not None and len(plans[0].stages) > FEW_STAGES:
-            splits += self._splits(search_again(wary_of_cuts(problem)), splits)[:1]
+        if search_again is not None and not 1 < len(plans[0].stages) <= FEW_STAGES:
+            skewed = with_overheads_times(problem, WARINESS if len(plans[0].stages) > 1 else 1 / WARINESS)
+            splits += self._splits(skewed, search_again(skewed), splits)[:1]
         self._race([*self.options, *splits])
         if self._best() is None:  # anything that runs is better than nothing
             self._race(plans)
@@ -83,10 +88,14 @@ class _Contest:
             costs = correct_costs(problem, list(self.seconds), list(self.seconds.values()))
             self.corrected = Problem(problem.graph, problem.cluster, costs=costs, objective=problem.objective)
             if search_again is not None:
-                self._race(self._splits(search_again(self.corrected), splits)[:SPLITS_A_SEARCH])
+                found = search_again(self.corrected)
+                self._race(self._splits(self.corrected, found, splits)[:SPLITS_A_SEARCH])
 
-    def _splits(self, plans: Sequence[Plan], known: Sequence[Plan] = ()) -> list[Plan]:
-        runnable = (gather_state(self.problem.graph, plan) for plan in plans)
+    def _splits(self, searched: Problem, plans: Sequence[Plan], known: Sequence[Plan] = ()) -> list[Plan]:
+        """Those of one search's plans that are worth measuring."""
+        predicted = [simulate(searched, plan).seconds for plan in plans]
+        hopeful = (p for p, time in zip(plans, predicted, strict=True) if time <= HOPELESS * predicted[0])
+        runnable = (gather_state(self.problem.graph, plan) for plan in hopeful)
         return varied(self.problem, [p for p in runnable if len(p.stages) > 1 and self._allowed(p)], known)
 
     def _allowed(self, plan: Plan) -> bool:
@@ -156,6 +165,8 @@ class _Contest:
             self.notes.append(f"the best split showed no clear gain on fresh timings (measured {gain:.2f}x)")
             winner = fallback
         final = timed[winner]
+        if final.is_noisy:
+            self.notes.append(NOISE_NOTE)
         return self._result(
             winner,
             baseline,

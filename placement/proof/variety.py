@@ -13,7 +13,6 @@ from placement.envs.simulator import plan_to_arrays
 # Two plans are twins unless this share of the work moves, or one has this share more stages.
 MOVED_WORK = 0.1
 MORE_STAGES = 0.2
-WARINESS = 3.0
 
 
 def _are_twins(problem: Problem, first: Plan, second: Plan) -> bool:
@@ -39,13 +38,13 @@ def varied(problem: Problem, plans: Sequence[Plan], known: Sequence[Plan] = ()) 
     return chosen
 
 
-def wary_of_cuts(problem: Problem) -> Problem:
-    """With dearer stages and cuts, a search keeps only the splits that gain most. Those hold up best."""
+def with_overheads_times(problem: Problem, factor: float) -> Problem:
+    """Dearer stages and cuts leave a search only the splits that gain most; cheaper ones make it try more."""
     tables = problem.tables
     costs = replace(
         problem.costs,
-        launch=WARINESS * tables.launch,
-        link_latency=WARINESS * tables.latency[:-1, :-1],
-        cut_seconds=WARINESS * tables.cut_seconds,
+        launch=factor * tables.launch,
+        link_latency=factor * tables.latency[:-1, :-1],
+        cut_seconds=factor * tables.cut_seconds,
     )
     return Problem(problem.graph, problem.cluster, costs=costs, objective=problem.objective)
