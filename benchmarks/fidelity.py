@@ -3,15 +3,16 @@
     python -m benchmarks.fidelity [MODEL ...]
 
 "Profile" predicts from `placement profile` alone. "Corrected" first fits the costs to a few other measured
-plans, as `place` does. Plans are timed in heats beside the unsplit model, and each one's time is its ratio to
-that, times the unsplit model's median over all heats.
+plans, as `place` does. "Repeat" is the agreement of the odd rounds' timings with the even ones', which
+shows how much of the order is noise. Plans that do not fit in memory together are timed in heats, which
+compare through the unsplit model.
 """
 
 import argparse
 from dataclasses import replace
 
 import numpy as np
-from scipy.stats import kendalltau
+from scipy.stats import gmean, kendalltau
 
 import placement as pl
 from benchmarks.common import RUNS, print_table
@@ -23,6 +24,8 @@ from placement.envs.profiling.fitting import correct_costs
 
 MODELS = ("two-tower-lstm", "two-tower-bert", "inception-v3", "resnet50", "minilm")
 CORRECTING_PLANS = 5
+ROUNDS = 10
+RESIDENT_BYTES = 1.7e9  # of weights, in the plans of one heat
 
 
 def random_runs(problem, rng):
@@ -56,13 +59,16 @@ def varied_plans(problem, count):
 
 
 def measure_all(problem, anchor, plans):
-    ratios, anchor_samples = {}, []
+    """Each plan's seconds in each round, with the changes in the whole machine's speed divided out."""
+    rounds, anchor_samples = {}, []
     with Stopwatch(problem.graph, problem.cluster) as stopwatch:
+        stopwatch.room = max(2, int(RESIDENT_BYTES / problem.graph.weight_bytes))
         for heat in stopwatch.heats(anchor, plans):
-            timed = stopwatch.measure(heat, 0.2 * len(heat))
-            anchor_samples += timed[0].samples
-            ratios |= {plan: timed[0].speedup_over(m) for plan, m in zip(heat, timed, strict=True)}
-    return {plan: ratio * np.median(anchor_samples) for plan, ratio in ratios.items()}
+            samples = np.array([m.samples for m in stopwatch.measure(heat, 0.25 * len(heat), ROUNDS)])
+            anchor_samples += list(samples[0])
+            samples /= gmean(samples / np.median(samples, axis=1, keepdims=True))
+            rounds |= dict(zip(heat, samples / np.median(samples[0]), strict=True))
+    return {plan: ratios * np.median(anchor_samples) for plan, ratios in rounds.items()}
 
 
 def agreement(problem, plans, measured):
@@ -80,7 +86,8 @@ def study(name, count):
     cluster = find_cluster(graph)
     problem = pl.Problem(graph, cluster, costs=profile_costs(graph, cluster, refresh=True))
     plans, anchor = varied_plans(problem, CORRECTING_PLANS + count), unsplit_plan(graph, cluster.names[0])
-    measured = measure_all(problem, anchor, plans)
+    rounds = measure_all(problem, anchor, plans)
+    measured = {plan: np.median(seconds) for plan, seconds in rounds.items()}
 
     folder = RUNS / "fidelity" / file_name(name)
     folder.mkdir(parents=True, exist_ok=True)
@@ -98,14 +105,10 @@ def study(name, count):
         graph, cluster, costs=correct_costs(problem, seen, [measured[plan] for plan in seen])
     )
     times = [measured[plan] * 1e3 for plan in unseen]
-    span = f"{min(times):.1f} to {max(times):.1f}"
-    return (
-        name,
-        len(unseen),
-        span,
-        *agreement(problem, unseen, measured),
-        *agreement(corrected, unseen, measured),
-    )
+    halves = ([np.median(rounds[plan][first::2]) for plan in unseen] for first in (0, 1))
+    row = [name, len(unseen), f"{min(times):.1f} to {max(times):.1f}"]
+    row += [*agreement(problem, unseen, measured), *agreement(corrected, unseen, measured)]
+    return [*row, f"{kendalltau(*halves).statistic:.2f}"]
 
 
 def main():
@@ -123,6 +126,7 @@ def main():
         "tau",
         "Corrected: median error",
         "tau",
+        "Repeat: tau",
     )
     print_table(header, (study(name, args.plans) for name in args.models))
 

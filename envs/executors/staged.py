@@ -1,5 +1,6 @@
 """The executor of ONNX and OpenVINO models. Each stage is a sub-model, compiled by its device's back end."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Protocol, cast
 
@@ -12,11 +13,13 @@ from placement.envs.executors.runner import CompiledStage, Runner
 from placement.envs.executors.state import gather_state
 from placement.envs.executors.values import random_inputs
 from placement.envs.plan import Plan
+from placement.envs.threads import core_count
 from placement.graphs.errors import InputError
 from placement.graphs.graph import Graph
 from placement.graphs.models import Piece, cut, whole
 
 PROBE_OPS = ("Neg", "Abs") * 4
+MAX_COMPILES_AT_ONCE = 4
 ONE_LANE = Device("one lane")
 
 
@@ -50,14 +53,15 @@ class StagedExecutor:
 
             return Runner(graph, [compile_hetero(graph, plan, devices)], [ONE_LANE])
         else:
-            pairs = zip(plan.stages, devices, strict=True)
-            stages = [self._compile(cut(graph, stage.ops), device, None) for stage, device in pairs]
+            pieces = [cut(graph, stage.ops) for stage in plan.stages]
+            with ThreadPoolExecutor(min(core_count(), MAX_COMPILES_AT_ONCE)) as threads:
+                stages = list(threads.map(self._compile, pieces, devices))
             if sequential:
                 devices = [ONE_LANE] * len(devices)
         pipelined = plan.objective == "throughput" and not sequential
         return (Pipeline if pipelined else Runner)(graph, stages, devices)
 
-    def _compile(self, piece: Piece, device: Device, alone_for: str | None) -> CompiledStage:
+    def _compile(self, piece: Piece, device: Device, alone_for: str | None = None) -> CompiledStage:
         backend = cast(StageBackend, find_backend(device.backend, self._graph))
         # Copies that run side by side would multiply the activations, and would each have their own state.
         if alone_for and (device.memory is not None or any(op.state_bytes for op in self._graph.ops)):

@@ -13,6 +13,7 @@ MAX_ROUNDS = 200
 # the last contender's threads still spinning.
 TURN_SECONDS = 0.02
 MAX_CALLS_A_TURN = 10
+LONG_CALL_SECONDS = 0.05  # such a call hardly notices either, and is a turn by itself
 WARM_UP_CALLS = 2
 NOISY_SPREAD = 1.6  # the 90th percentile over the 10th
 NOISE_NOTE = "the timings vary widely; other work on this machine takes the cores that a split needs"
@@ -61,7 +62,8 @@ def time_interleaved(
     counts = []
     for call in calls:
         quickest = min(_time(call) for _ in range(WARM_UP_CALLS))
-        counts.append(int(np.clip(TURN_SECONDS / max(quickest, 1e-9), 1, MAX_CALLS_A_TURN)))
+        fitting = int(np.clip(TURN_SECONDS / max(quickest, 1e-9), 1, MAX_CALLS_A_TURN))
+        counts.append(fitting if quickest < LONG_CALL_SECONDS else 0)
     samples: list[list[float]] = [[] for _ in calls]
     shuffler = np.random.default_rng(0)
     deadline = time.perf_counter() + seconds
@@ -70,7 +72,7 @@ def time_interleaved(
             break
         for i in shuffler.permutation(len(calls)):
             first = _time(calls[i])
-            later = [_time(calls[i]) for _ in range(counts[i] if first < 10 * TURN_SECONDS else 0)]
+            later = [_time(calls[i]) for _ in range(counts[i])]
             samples[i].append(float(np.median(later or [first])))
     return [Measurement(tuple(taken)) for taken in samples]
 

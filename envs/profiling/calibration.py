@@ -18,7 +18,7 @@ from placement.graphs import progress
 from placement.graphs.graph import Graph
 
 CUTS = 12
-SECONDS_A_PLAN = 0.3
+SECONDS_A_PLAN = 0.5
 LEAST_OP_SHARE = 0.1  # of a whole run, however much of it the probes put down to the launch
 
 
