@@ -22,6 +22,7 @@ HEADER_KEY = "device-placement-policy"
 # Each design's reader takes a PolicyFile and returns a Placer. A file picks among these and nothing else.
 DESIGNS = {
     "reinforce": "placement.learn.policy:restore",
+    "sweeps": "placement.pretrained.policy:restore",
 }
 
 

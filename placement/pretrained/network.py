@@ -1,0 +1,52 @@
+"""The network that scores a device for an op: one hidden layer beside a linear term. Lower is better."""
+
+import numba
+import numpy as np
+
+HIDDEN = 16
+DEVICE_FEATURES = 36
+OP_FEATURES = 16
+PRIORITY_FEATURES = 8
+
+# All weights are one flat vector, and these are the places where its parts begin.
+LINEAR = 0
+FROM_DEVICE = LINEAR + DEVICE_FEATURES
+FROM_OP = FROM_DEVICE + HIDDEN * DEVICE_FEATURES
+TO_SCORE = FROM_OP + HIDDEN * OP_FEATURES
+PRIORITY = TO_SCORE + HIDDEN  # one row for an opening sweep, one for later ones
+SIZE = PRIORITY + 2 * PRIORITY_FEATURES
+
+# Sums may be reordered here, so that they use vector instructions.
+_vectorised = numba.njit(
+    fastmath=True, error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
+
+
+@_vectorised
+def read_op(weights: np.ndarray, op_features: np.ndarray, hidden: np.ndarray) -> None:
+    """Fill `hidden` with the part of the layer that all devices share."""
+    for unit in range(HIDDEN):
+        total = np.float32(0)
+        for i in range(OP_FEATURES):
+            total += weights[FROM_OP + i * HIDDEN + unit] * op_features[i]
+        hidden[unit] = total
+
+
+@_vectorised
+def score_device(weights: np.ndarray, features: np.ndarray, hidden: np.ndarray) -> np.float32:
+    score = np.float32(0)
+    for i in range(len(features)):
+        score += weights[LINEAR + i] * features[i]
+    for unit in range(HIDDEN):
+        total = hidden[unit]
+        for i in range(DEVICE_FEATURES):
+            total += weights[FROM_DEVICE + i * HIDDEN + unit] * features[i]
+        score += weights[TO_SCORE + unit] * max(total, np.float32(0))
+    return score
+
+
+@_vectorised
+def squash(features: np.ndarray, count: int, unit: float) -> None:
+    """Map the first `count` features, which are times in units of `unit`, into (-1, 1)."""
+    for i in range(count):
+        features[i] /= abs(features[i]) + np.float32(unit)
