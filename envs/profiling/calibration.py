@@ -17,7 +17,8 @@ from placement.envs.profiling.op_times import has_room
 from placement.graphs import progress
 from placement.graphs.graph import Graph
 
-CUTS = 12
+CUTS = 20
+NOISE = 0.012  # of a ratio between two plans on the same device
 SECONDS_A_PLAN = 0.5
 LEAST_OP_SHARE = 0.1  # of a whole run, however much of it the probes put down to the launch
 
@@ -49,7 +50,9 @@ def calibrate(graph: Graph, cluster: Cluster, costs: Costs) -> Costs:
     costs = replace(costs, seconds=seconds)
     if chopped := [plan for plan in chopped if plan in measured]:
         problem = Problem(graph, cluster, costs=costs)
-        costs = correct_costs(problem, chopped, [measured[plan] for plan in chopped], op_times_known=True)
+        costs = correct_costs(
+            problem, chopped, [measured[plan] for plan in chopped], noise=NOISE, op_times_known=True
+        )
     return costs
 
 

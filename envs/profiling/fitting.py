@@ -13,10 +13,10 @@ from placement.graphs.arrays import sum_rows
 from placement.graphs.graph import Graph
 
 # Standard deviations of logarithms: of a measurement, and of how wrong each kind of cost may be.
-NOISE = 0.03
+NOISE = 0.06  # plans on different cores meet different neighbours
 DOUBT_OF_ALL = 1.0
-DOUBT_OF_A_DEVICE = 0.15
-DOUBT_OF_AN_OVERHEAD = 1.2
+DOUBT_OF_A_DEVICE = 0.07
+DOUBT_OF_AN_OVERHEAD = 0.7
 # A factor cannot raise a cost of nothing.
 LEAST_OVERHEAD_SECONDS = 5e-6
 LEAST_CUT_SECONDS_PER_BYTE = 2e-11
@@ -29,7 +29,12 @@ def inside_fusions(graph: Graph, seconds: np.ndarray) -> np.ndarray:
 
 
 def correct_costs(
-    problem: Problem, plans: Sequence[Plan], measured: Sequence[float], *, op_times_known: bool = False
+    problem: Problem,
+    plans: Sequence[Plan],
+    measured: Sequence[float],
+    *,
+    noise: float = NOISE,
+    op_times_known: bool = False,
 ) -> Costs:
     """Scale a few groups of costs, each no further than the measurements call for.
 
@@ -65,7 +70,7 @@ def correct_costs(
         for plan, state in zip(plans, states, strict=True):
             latency = run_stages(graph.arrays, trial, state, len(plan.stages))
             predicted.append(period_of(trial, state, latency) if trial.throughput else latency)
-        return np.concatenate([np.log(np.divide(predicted, measured)) / NOISE, deviations])
+        return np.concatenate([np.log(np.divide(predicted, measured)) / noise, deviations])
 
     best = scaled(least_squares(misfit, np.zeros(len(doubts)), max_nfev=50).x)
     return replace(

@@ -127,7 +127,7 @@ def test_correction_from_a_few_plans_predicts_the_others():
     believed, true = problem_with(1.0, 5e-5), problem_with(np.array([1.5, 2.0]), 3e-4)
     plans = [pl.plan_from(true, rng.random(40) < share) for share in (0, 1, *rng.random(14))]
     actual = np.array([pl.simulate(true, plan).latency for plan in plans])
-    corrected = pl.Problem(graph, cluster, costs=correct_costs(believed, plans[:6], actual[:6]))
+    corrected = pl.Problem(graph, cluster, costs=correct_costs(believed, plans[:6], actual[:6], noise=0.003))
     before, after = (
         np.abs([pl.simulate(problem, plan).latency for plan in plans[6:]] / actual[6:] - 1)
         for problem in (believed, corrected)
