@@ -9,6 +9,7 @@ Or, to time it:  python placed_model.py [INPUTS.npz [OUTPUTS.npz]]
 """
 
 import argparse
+import copy
 import importlib.util
 import json
 import os
@@ -18,9 +19,9 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,21 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 VERSION = 1
 Values = dict[str, Any]
+
+
+class _Request:
+    def __init__(self, values: Values, stages: int, alone: bool) -> None:
+        """One that runs `alone` may read the stages' output buffers in place."""
+        self.values, self.alone = values, alone
+        self.errors: list[BaseException] = []
+        self.pending = [threading.Lock() for _ in range(stages)]  # bare locks wake a thread soonest
+        for lock in self.pending:
+            lock.acquire()
+
+    def wait(self, stages: Iterable[int]) -> None:
+        for number in stages:
+            with self.pending[number]:
+                pass
 
 
 class PlacedModel:
@@ -74,72 +90,79 @@ class PlacedModel:
         self._masks = [
             _mask(min((cores[n] for n in lanes[k]), key=len)) if k is not None else None for k in lanes
         ]
-        self._threads = [ThreadPoolExecutor(1, initializer=_pin, initargs=(mask,)) for mask in self._masks]
+        self._inboxes: list[SimpleQueue[_Request | None]] = [SimpleQueue() for _ in lanes]
         self._busy = threading.Lock()
+        self._threads = [
+            threading.Thread(target=self._serve, args=(i,), daemon=True) for i in range(len(lanes))
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def __call__(self, inputs: Mapping[str, Any]) -> Values:
         """One request. The caller's thread is the first lane, which saves waking one."""
-        values, done = self._request(inputs)
+        request = _Request(self._checked(inputs), len(self._stages), alone=True)
         with self._busy:
-            for thread, lane in zip(self._threads[1:], self._lanes[1:], strict=True):
-                thread.submit(self._run, lane, values, done, True)
             before = _pin(self._masks[0])
             try:
-                self._run(self._lanes[0], values, done, True)
+                for inbox in self._inboxes[1:]:
+                    inbox.put(request)
+                self._run(0, request)
+                return self._result(request)
             finally:
                 _pin(before)
-            return self._result(values, done)
 
     def stream(self, requests: Iterable[Mapping[str, Any]]) -> Iterator[Values]:
         """Many requests as a pipeline, with their outputs in order. Make no other call meanwhile."""
-        flying: deque[tuple[Values, list[Future]]] = deque()
+        flying: deque[_Request] = deque()
         try:
             for inputs in requests:
-                flying.append(self._request(inputs, copy=True))
-                for thread, lane in zip(self._threads, self._lanes, strict=True):
-                    thread.submit(self._run, lane, *flying[-1], False)
+                flying.append(_Request(copy.deepcopy(self._checked(inputs)), len(self._stages), alone=False))
+                for inbox in self._inboxes:
+                    inbox.put(flying[-1])
                 if len(flying) > len(self._lanes):
-                    yield self._result(*flying.popleft())
+                    yield self._result(flying.popleft())
             while flying:
-                yield self._result(*flying.popleft())
+                yield self._result(flying.popleft())
         finally:
-            wait([stage for _, done in flying for stage in done])
+            for request in flying:
+                request.wait(range(len(self._stages)))
 
-    def _request(self, inputs: Mapping[str, Any], copy: bool = False) -> tuple[Values, list[Future]]:
+    def _checked(self, inputs: Mapping[str, Any]) -> Values:
+        if not self._inboxes:
+            raise ValueError("the model is closed")
         values = {}
         for name, wanted in self.manifest["inputs"].items():
             if name not in inputs:
                 raise ValueError(f"the input {name!r} is missing")
-            value = inputs[name]
+            values[name] = inputs[name]
             if wanted["shape"] is not None:  # otherwise a sequence or a map
-                value = np.require(np.array(value) if copy else value, wanted["dtype"], "CW")
-                if list(value.shape) != wanted["shape"]:
-                    raise ValueError(
-                        f"input {name!r} has the shape {list(value.shape)}, not {wanted['shape']}"
-                    )
-            values[name] = value
-        return values, [Future() for _ in self._stages]
+                values[name] = np.asarray(inputs[name], wanted["dtype"], order="C")
+                if (shape := list(values[name].shape)) != wanted["shape"]:
+                    raise ValueError(f"input {name!r} has the shape {shape}, not {wanted['shape']}")
+        return values
 
-    def _run(self, lane: list[int], values: Values, done: list[Future], reuse_buffers: bool) -> None:
-        failure = None
-        for number in lane:
-            stage = self._stages[number]
+    def _serve(self, lane: int) -> None:
+        _pin(self._masks[lane])
+        for request in iter(self._inboxes[lane].get, None):
+            self._run(lane, request)
+
+    def _run(self, lane: int, request: _Request) -> None:
+        for number in self._lanes[lane]:
+            stage, values = self._stages[number], request.values
             try:
-                if failure is not None:
-                    raise failure
-                for earlier in self._after[number]:
-                    done[earlier].result()
-                results = self._calls[number]([values[name] for name in stage["inputs"]], reuse_buffers)
-                values.update(zip(stage["outputs"], results, strict=True))
-                done[number].set_result(None)
-            except BaseException as error:  # it must reach the lanes that wait, and then the caller
-                done[number].set_exception(failure := error)
+                request.wait(self._after[number])
+                if not request.errors:
+                    results = self._calls[number]([values[name] for name in stage["inputs"]], request.alone)
+                    values.update(zip(stage["outputs"], results, strict=True))
+            except BaseException as error:  # Ctrl-C too: other lanes wait for this one
+                request.errors.append(error)
+            request.pending[number].release()
 
-    def _result(self, values: Values, done: list[Future]) -> Values:
-        for error in [stage.exception() for stage in done]:
-            if error is not None:
-                raise error
-        return {name: values[name].copy() for name in self.manifest["outputs"]}
+    def _result(self, request: _Request) -> Values:
+        request.wait(lane[-1] for lane in self._lanes)
+        if request.errors:
+            raise request.errors[0]
+        return {name: copy.copy(request.values[name]) for name in self.manifest["outputs"]}
 
     def reset(self) -> None:
         """Put the model's state, if it has any, back to its start."""
@@ -150,8 +173,10 @@ class PlacedModel:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for thread in self._threads:
-            thread.shutdown()
+        for inbox, thread in zip(self._inboxes, self._threads, strict=False):
+            inbox.put(None)
+            thread.join()
+        self._inboxes = []
 
 
 def _mask(cores: list[int]) -> set[int] | None:
@@ -213,12 +238,20 @@ class _OpenVino:
     def __init__(self, compiled: Any) -> None:
         self._request = compiled.create_infer_request()
         self.reset = self._request.reset_state
+        ports = (*compiled.inputs, *compiled.outputs)
+        self._views = None  # with fixed shapes, the request's own buffers save a look-up on every call
+        if all(port.partial_shape.is_static and port.element_type.to_string() != "string" for port in ports):
+            self._views = [
+                [t.data for t in side] for side in (self._request.input_tensors, self._request.output_tensors)
+            ]
 
     def __call__(self, inputs: list[Any], reuse_buffers: bool) -> Iterable[Any]:
-        self._request.infer(inputs, share_inputs=True, share_outputs=True)
-        tensors = self._request.output_tensors
-        arrays = [t.str_data if t.element_type.to_string() == "string" else t.data for t in tensors]
-        return arrays if reuse_buffers else [array.copy() for array in arrays]
+        if self._views is None:
+            return self._request.infer(inputs).to_tuple()
+        for view, array in zip(self._views[0], inputs, strict=True):
+            view[...] = array
+        self._request.infer(share_outputs=True)
+        return self._views[1] if reuse_buffers else [view.copy() for view in self._views[1]]
 
 
 def _openvino_settings(device: Mapping[str, Any]) -> dict[str, Any]:
@@ -235,7 +268,8 @@ def compile_hetero(folder: Path, devices: Mapping[str, Mapping[str, Any]]) -> An
 
     affinity = json.loads((folder / "affinity.json").read_text("utf-8"))
     core = openvino.Core()
-    targets, settings = {}, {}
+    targets: dict[str, str] = {}
+    settings = {}
     for name, device in devices.items():
         target = device["target"]
         if target == "CPU" and target in settings:  # HETERO tells devices apart by name alone

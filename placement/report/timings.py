@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 from placement.envs.executors import Stopwatch, unsplit_plan
 from placement.envs.plan import Plan
@@ -25,7 +25,7 @@ class Timings:
     when: str = "Nothing was measured."
 
 
-def _is_time(value: Any) -> bool:
+def _is_time(value: Any) -> TypeGuard[float]:
     """Plan files can be edited by hand."""
     return isinstance(value, float) and 0 < value < math.inf
 

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from itertools import pairwise
 from typing import Any
 
 from placement.report.timeline import Event, Timeline
@@ -27,10 +28,10 @@ def perfetto_trace(timeline: Timeline) -> str:
     for event, number in threads.items():
         kind = "transfer" if event.device is None else "stage"
         span(event.name, kind, number, event.start, event.end, critical=event.critical)
-    for op, following in zip(timeline.order, [*timeline.order[1:], None], strict=True):
+    for op, following in pairwise([*timeline.order, -1]):
         stage = timeline.stages[timeline.stage_of[op]]
-        last = following is None or timeline.stage_of[following] != timeline.stage_of[op]
-        end = stage.end if last else timeline.op_starts[following]
+        last = following < 0 or timeline.stage_of[following] != timeline.stage_of[op]
+        end = stage.end if last else float(timeline.op_starts[following])
         span(graph.ops[op].name, "op", threads[stage], timeline.op_starts[op], end, type=graph.ops[op].type)
     for device in sorted(set(timeline.device_of.tolist())):
         for time, held in zip(*timeline.memory(device), strict=True):

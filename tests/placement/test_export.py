@@ -16,6 +16,7 @@ from placement.export.placed_model import PlacedModel
 from placement.graphs.models import onnx_data
 from tests.builders import plan_of, two_devices
 from tests.graphs.models import samples
+from tests.graphs.models.test_onnx import UNUSUAL
 
 SPLIT = ("A: a", "B: d e", "A: b c", "A: y")
 SAMPLE = Path(__file__).parent.parent / "samples" / "export-v1"
@@ -112,6 +113,27 @@ def test_calls_and_streams_keep_their_results_and_survive_a_failure(export):
         model._calls[1] = working
         for results in (list(map(model, requests)), list(model.stream(requests))):
             np.testing.assert_allclose([r["y"] for r in results], expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "target", "backend"),
+    [
+        ("sequence", "onnx", "onnxruntime"),
+        ("data-dependent shape", "openvino", "openvino"),
+        ("outputs that no op computes", "onnx", "openvino"),
+        ("outputs that no op computes", "openvino", "openvino"),
+    ],
+)
+def test_unusual_values_cross_between_stages(export, tmp_path, kind, target, backend):
+    graph = pl.load_graph(path := samples.save(UNUSUAL[kind], tmp_path))
+    stages = [pl.Stage("AB"[number % 2], [op.name]) for number, op in enumerate(graph.ops)]
+    _, folder, outcome = export(path, stages, cores(backend, backend), target)
+    assert outcome.status == 0, outcome.err
+    inputs = samples.inputs_for(graph)
+    for hetero in {False, target == "openvino" and not graph.source.notes}:  # HETERO needs fixed shapes here
+        with PlacedModel(folder, hetero=hetero) as model:
+            for found, expected in zip(model(inputs).values(), samples.run_file(path, inputs), strict=True):
+                np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_state_is_kept_and_reset(export):
