@@ -47,7 +47,8 @@ def fold(
     source: Source,
 ) -> Graph:
     """`nodes` are in topological order. `tensors` describes every value, the `stored` weights too."""
-    sources = {weight: (weight,) for weight in stored}  # each constant -> the weights that it is made from
+    # Each constant, and the weights that it is made from.
+    sources: dict[str, tuple[str, ...]] = {weight: (weight,) for weight in stored}
     results = set(outputs)
     ops, weights = [], {}
     for node in nodes:

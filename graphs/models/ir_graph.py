@@ -38,7 +38,8 @@ def read_ir(path: str, dims: Dims) -> Graph:
 
     tensors: dict[str, Tensor] = {}
     shapes: dict[str, tuple[int, ...]] = {}  # with guesses for the open dimensions
-    described, stored, known_shapes = [], [], {}
+    stored: list[str] = []
+    described, known_shapes = [], {}
     variables = defaultdict(list)
     results = [names[port_of(result.input_value(0))] for result in model.get_results()]
     for node in nodes:
@@ -54,8 +55,8 @@ def read_ir(path: str, dims: Dims) -> Graph:
             stored += outputs
         elif kind != "Parameter":
             settings = {} if kind in (*WITH_BODIES, "Constant") else _settings(node)
-            sides = [[shapes[x] for x in side] for side in (inputs, outputs)]
-            op = Op(node.friendly_name, kind, inputs, outputs, flops=count_flops(kind, *sides, settings))
+            flops = count_flops(kind, [shapes[x] for x in inputs], [shapes[x] for x in outputs], settings)
+            op = Op(node.friendly_name, kind, inputs, outputs, flops=flops)
             if kind in STATEFUL:
                 variables[settings["variable_id"]].append(op.name)
                 op = replace(op, state_bytes=sum(tensors[x].nbytes for x in outputs))

@@ -80,6 +80,10 @@ class Inference:
             inferred, complaint = [], str(error).strip().splitlines()[0].rpartition("Error] ")[2]
         types = {value.name: without_symbols(value.type) for value in inferred}
         found = [types.get(name) for name in names]
+        if node.op_type == "Dropout" and len(found) == 2 and (result := found[0]) is not None:
+            found[1] = tensor_value(
+                (found[1] or result).element, result.dims
+            )  # old opsets leave the mask out
         alone.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
         if None in found:
             # Runtimes know their own operators, and are at times more lenient than the standard.

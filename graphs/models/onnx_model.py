@@ -107,8 +107,8 @@ class OnnxModel:
                 graph.initializer.add().CopyFrom(self._dense[name])
             elif name in self._sparse:
                 graph.sparse_initializer.add().CopyFrom(self._sparse[name])
-            elif measured:
-                graph.initializer.append(numpy_helper.from_array(self._values[name].data, name))
+            elif measured and (shape := self._values[name].data) is not None:
+                graph.initializer.append(numpy_helper.from_array(shape, name))
         for side, names in ((graph.input, inputs), (graph.output, outputs)):
             side.extend(onnx.ValueInfoProto(name=name, type=self._values[name].type) for name in names)
         return model

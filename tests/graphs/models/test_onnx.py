@@ -307,6 +307,7 @@ def test_a_graph_survives_pickling(load):
 def test_constant_of_shape_makes_weights(name, millions):
     graph = pl.load_graph(WHEEL_MODELS / "light" / f"light_{name}.onnx")
     assert graph.weight_bytes / 4e6 == pytest.approx(millions, abs=0.06)
+    assert not graph.source.notes
     assert all(op.flops is not None and op.type != "ConstantOfShape" for op in graph.ops)
 
 
