@@ -28,6 +28,7 @@ from benchmarks.real_models import CLASSIC, ZOO, file_name, locate
 from placement.envs.executors import random_inputs, time_interleaved
 from placement.graphs.models import onnx_source, whole
 
+ROUNDS = 31
 BURST = 24  # requests in one timing of throughput
 OPENVINO_SETTINGS = {
     "latency": {
@@ -96,6 +97,13 @@ def onnxruntime_calls(source, inputs, objective):
             yield name, lambda run=run, callers=callers: deque(callers.map(run, [inputs] * BURST), 0)
 
 
+def fastest(calls):
+    """Chosen on timings of their own, since the least of several noisy figures is too low."""
+    timed = dict(zip(calls, time_interleaved(list(calls.values()), 1.0), strict=True))
+    best = min(timed, key=lambda how: timed[how].seconds)
+    return best, calls[best]
+
+
 def place_and_time(name, args):
     model, dims = locate(name)
     stem = f"{file_name(name)}-{args.objective}{'-both' * args.both}"
@@ -115,22 +123,18 @@ def place_and_time(name, args):
     with onnx_source(whole(graph)) as source, pl.compile_plan(graph, plan) as placed:
         requests = 1 if args.objective == "latency" else BURST
         calls = {("plan", ""): lambda: deque(placed.stream([inputs] * requests), 0)}
-        calls |= {("OpenVINO", how): call for how, call in openvino_calls(source, inputs, args.objective)}
-        if args.both:
-            calls |= {
-                ("ONNX Runtime", how): call for how, call in onnxruntime_calls(source, inputs, args.objective)
-            }
-        timed = dict(zip(calls, time_interleaved(list(calls.values()), args.seconds, 9), strict=True))
+        runtimes = {"OpenVINO": openvino_calls, "ONNX Runtime": onnxruntime_calls}
+        for runtime in list(runtimes)[: 1 + args.both]:
+            how, call = fastest(dict(runtimes[runtime](source, inputs, args.objective)))
+            calls[runtime, how] = call
+        rounds = ROUNDS if args.objective == "latency" else 7
+        timed = dict(zip(calls, time_interleaved(list(calls.values()), args.seconds, rounds), strict=True))
 
     ours = timed["plan", ""]
     devices = ", ".join(sorted({stage.device for stage in plan.stages}))
     row = [name, f"{len(plan.stages)} on {devices}", f"{ours.seconds / requests * 1e3:.2f}"]
-    for runtime in ("OpenVINO", "ONNX Runtime")[: 1 + args.both]:
-        best = min((key for key in timed if key[0] == runtime), key=lambda key: ours.speedup_over(timed[key]))
-        row += [
-            f"{timed[best].seconds / requests * 1e3:.2f} ({best[1]})",
-            f"{ours.speedup_over(timed[best]):.2f}x",
-        ]
+    for (_, how), theirs in list(timed.items())[1:]:
+        row += [f"{theirs.seconds / requests * 1e3:.2f} ({how})", f"{ours.speedup_over(theirs):.2f}x"]
     row += [f"{place_seconds:.0f}", f"{peak_bytes / 1e9:.1f}"]
     samples = {" ".join(key).strip(): measurement.samples for key, measurement in timed.items()}
     path.with_name(f"{stem}.json").write_text(json.dumps({"row": row, "samples": samples}))
@@ -144,7 +148,7 @@ def main():
     parser.add_argument("models", nargs="*", default=[*ZOO, *CLASSIC])
     parser.add_argument("--both", action="store_true", help="place on, and compare with, ONNX Runtime too")
     parser.add_argument("--objective", choices=("latency", "throughput"), default="latency")
-    parser.add_argument("--seconds", type=float, default=4.0, help="time to measure each model")
+    parser.add_argument("--seconds", type=float, default=3.0, help="time to measure each model")
     args = parser.parse_args()
     header = ["Model", "Stages", "Plan, ms", "OpenVINO's best, ms", "Gain"]
     header += ["ONNX Runtime's best, ms", "Gain"] * args.both + ["`place`, s", "Peak, GB"]

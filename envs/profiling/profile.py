@@ -69,6 +69,11 @@ def _probe(graph: Graph, devices: list[Device], seconds: np.ndarray, refresh: bo
     for (i, a), (j, b) in combinations(enumerate(devices), 2):
         link = probe_link(a, b, once(kind_of(a), kind_of(b), shares_thread(a, b)))
         latency[i, j], bandwidth[i, j] = latency[j, i], bandwidth[j, i] = link
+    # The probe is too small to wake a device's other threads, which a real stage does.
+    for i, wide in enumerate(devices):
+        parts = [j for j, d in enumerate(devices) if d.cores and set(d.cores) < set(wide.cores)]
+        if parts := [j for j in parts if devices[j].backend == wide.backend]:
+            launch[i] = max(launch[i], *launch[parts]) + latency[np.ix_([i, *parts], parts)].max()
     share = np.where(inside_fusions(graph, seconds), 1.0, PLAIN_CUT_SHARE)
     cuts = graph.arrays.tensor_bytes * cut_rate.mean() * share
     return Costs(seconds, ("profiled",) * len(devices), launch, latency, bandwidth, cuts)

@@ -10,7 +10,7 @@ import numpy as np
 from placement.envs.executors import Measurement, Stopwatch
 from placement.envs.executors.bench import Outputs
 from placement.envs.executors.state import gather_state
-from placement.envs.executors.timer import NOISE_NOTE
+from placement.envs.executors.timer import MIN_ROUNDS, NOISE_NOTE
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
 from placement.envs.profiling.fitting import correct_costs
@@ -32,6 +32,9 @@ SECONDS_A_PLAN = 0.3
 CONFIRM_SECONDS = 1.5
 CONFIRM_ROUNDS = 15
 LEAST_GAIN = 1.02  # a smaller one does not pay for deploying a split
+CLOSE = 1.25  # a ratio that noise can account for
+ATTEMPTS = 5
+RETRY_GAIN = 1.1
 
 
 def prove(
@@ -43,8 +46,8 @@ def prove(
 ) -> Plan:
     """Measure `plans`, which keep the hard limits and come best first, and every unsplit option.
 
-    Returns the fastest plan whose outputs match, with its figures in `results`. A split must win twice, the
-    second time compiled and timed afresh. Ctrl-C returns the best so far.
+    Returns the fastest plan whose outputs match, with its figures in `results`. A split must win on fresh
+    timings, taken after it was chosen. Ctrl-C returns the best so far.
     """
     with Stopwatch(problem.graph, problem.cluster, problem.objective, ray) as stopwatch:
         contest = _Contest(problem, stopwatch)
@@ -56,10 +59,10 @@ def prove(
             return contest.so_far(plans[0])
 
 
-def clearly_faster(plan: Measurement, baseline: Measurement) -> bool:
+def clearly_faster(plan: Measurement, baseline: Measurement, least_gain: float) -> bool:
     """By a gain worth having, and in more rounds than chance gives one time in twenty."""
     rounds, wins = len(plan.samples), int(np.less(plan.samples, baseline.samples).sum())
-    return plan.speedup_over(baseline) >= LEAST_GAIN and wins >= (rounds + 1.645 * math.sqrt(rounds)) / 2
+    return plan.speedup_over(baseline) >= least_gain and wins >= (rounds + 1.645 * math.sqrt(rounds)) / 2
 
 
 class _Contest:
@@ -92,10 +95,15 @@ class _Contest:
                 self._race(self._splits(self.corrected, found, splits)[:SPLITS_A_SEARCH])
 
     def _splits(self, searched: Problem, plans: Sequence[Plan], known: Sequence[Plan] = ()) -> list[Plan]:
-        """Those of one search's plans that are worth measuring."""
+        """Those of one search's plans that are worth measuring. The method's own choice always is."""
         predicted = [simulate(searched, plan).seconds for plan in plans]
-        hopeful = (p for p, time in zip(plans, predicted, strict=True) if time <= HOPELESS * predicted[0])
-        runnable = (gather_state(self.problem.graph, plan) for plan in hopeful)
+        unsplit = [
+            simulate(searched, plan).seconds / LEAST_GAIN for plan in filter(self._allowed, self.options)
+        ]
+        limit = min([HOPELESS * min(predicted, default=0), *unsplit])
+        hopeful = [plan for plan, time in zip(plans, predicted, strict=True) if time <= limit]
+        own = plans[:1] if searched is self.problem else ()
+        runnable = (gather_state(self.problem.graph, plan) for plan in (*own, *hopeful))
         return varied(self.problem, [p for p in runnable if len(p.stages) > 1 and self._allowed(p)], known)
 
     def _allowed(self, plan: Plan) -> bool:
@@ -143,27 +151,50 @@ class _Contest:
             scale = self.seconds.get(anchor, pace.seconds)
             self.seconds |= {plan: scale * pace.speedup_over(measurement) for plan, measurement in sound}
 
-    def _finalists(self) -> tuple[Plan | None, Plan | None, Plan | None]:
-        """The fastest allowed plan, the fastest allowed unsplit one, and the fastest unsplit one."""
-        return self._best(), self._best(list(filter(self._allowed, self.options))), self._best(self.options)
+    def _finalists(self) -> list[Plan]:
+        """The best split if it has a chance, the two best unsplit options if close, and the best allowed."""
+        options = sorted(set(self.options) & self.seconds.keys(), key=self.seconds.__getitem__)
+        fallback = self._best(list(filter(self._allowed, options)))
+        split = self._best([plan for plan in self.seconds if plan not in options])
+        if split and fallback and self.seconds[split] > self.seconds[fallback] * self._slack(split, fallback):
+            split = None
+        close = [plan for plan in options[:2] if self.seconds[plan] <= CLOSE * self.seconds[options[0]]]
+        return [plan for plan in dict.fromkeys((split, fallback, *close)) if plan is not None]
 
-    def confirm(self) -> Plan:
-        winner, fallback, baseline = self._finalists()
-        if winner is None:
+    def _slack(self, split: Plan, unsplit: Plan) -> float:
+        """While other programs hold the cores, a split with much to gain runs about as fast as no split."""
+        promise = simulate(self.problem, unsplit).seconds / simulate(self.problem, split).seconds
+        return CLOSE if promise >= CLOSE else 1.0
+
+    def confirm(self, attempt: int = 1) -> Plan:
+        if self._best() is None:
             reasons = (f"{describe(plan)}: {why}" for plan, why in list(self.failures.items())[:3])
             raise PlacementError(f"no plan ran correctly. {'; '.join(reasons)}")
-        finalists = [plan for plan in dict.fromkeys((winner, fallback, baseline)) if plan is not None]
-        if len(finalists) > 1:
-            self.stopwatch.forget()
-        timed = dict(
-            zip(finalists, self._time(finalists, CONFIRM_SECONDS, min_rounds=CONFIRM_ROUNDS), strict=True)
+        finalists = self._finalists()
+        seconds, rounds = (
+            (CONFIRM_SECONDS, CONFIRM_ROUNDS) if len(finalists) > 1 else (SECONDS_A_PLAN, MIN_ROUNDS)
         )
+        timed = dict(zip(finalists, self._time(finalists, seconds, min_rounds=rounds), strict=True))
         if not all(measurement.ok for measurement in timed.values()):
-            return self.confirm()
-        if fallback is not None and winner != fallback and not clearly_faster(timed[winner], timed[fallback]):
-            gain = timed[winner].speedup_over(timed[fallback])
-            self.notes.append(f"the best split showed no clear gain on fresh timings (measured {gain:.2f}x)")
+            return self.confirm(attempt)
+        winner = finalists[0]
+        options = sorted(
+            set(timed) & set(self.options), key=lambda plan: timed[winner].speedup_over(timed[plan])
+        )
+        baseline, fallback = next(iter(options), None), next(filter(self._allowed, options), None)
+        if fallback is not None and winner in options:
             winner = fallback
+        elif fallback is not None:
+            gain = timed[winner].speedup_over(timed[fallback])
+            # Trying again gives luck more chances, so it must show more.
+            if not clearly_faster(timed[winner], timed[fallback], LEAST_GAIN if attempt == 1 else RETRY_GAIN):
+                if attempt < ATTEMPTS and self._slack(winner, fallback) > 1 and gain * CLOSE > 1:
+                    return self.confirm(attempt + 1)
+                self.notes.append(
+                    f"the best split showed no clear gain on fresh timings (measured {gain:.2f}x); "
+                    "if other programs were busy, place it again"
+                )
+                winner = fallback
         final = timed[winner]
         if final.is_noisy:
             self.notes.append(NOISE_NOTE)
@@ -178,7 +209,7 @@ class _Contest:
         )
 
     def so_far(self, unmeasured: Plan) -> Plan:
-        winner, _, baseline = self._finalists()
+        winner, baseline = self._best(), self._best(self.options)
         if winner is None:
             return replace(unmeasured, results={"interrupted": True})
         self.notes.append("the result was not confirmed on fresh timings")

@@ -26,7 +26,10 @@ def brief(monkeypatch):
 
 @pytest.fixture
 def problem(tmp_path):
-    return even_problem(load(diamond(), tmp_path), CLUSTERS["openvino"])
+    """EARLY and LATE are both predicted to be a little faster than one device."""
+    graph = load(diamond(), tmp_path)
+    on_b = [{"a": 3e-3, "e": 0.5e-3, "y": 1e-3}.get(op, 1e-3) for op in graph.position]
+    return pl.Problem(graph, CLUSTERS["openvino"], costs=np.array([[1e-3] * 6, on_b]).T)
 
 
 @pytest.fixture
@@ -96,6 +99,18 @@ def test_a_lucky_first_timing_is_not_confirmed(problem, clock):
     clock(lambda plan, turn: 0.5 if plan == EARLY and turn == 0 else 1.0)
     plan = prove(problem, [EARLY])
     assert len(plan.stages) == 1 and "no clear gain" in plan.results["notes"][0]
+
+
+def test_a_promising_split_outlasts_a_busy_moment(problem, clock):
+    costs = np.where(np.arange(6)[:, None] == 0, [1e-3, 1.0], [1.0, 1e-3])
+    clock(lambda plan, turn: 0.5 if plan == EARLY and turn > 2 else 1.0)
+    assert prove(pl.Problem(problem.graph, problem.cluster, costs=costs), [EARLY]) == EARLY
+
+
+def test_close_unsplit_options_are_decided_on_fresh_timings(problem, clock):
+    clock(lambda plan, turn: 1.0 if plan.stages[0].device == "A" else 1.1 if turn == 0 else 0.9)
+    plan = prove(even_problem(problem.graph, CLUSTERS["mixed"]), [plan_of("A: a b c d e y")])
+    assert plan.stages[0].device == plan.results["baseline"] == "B"
 
 
 def test_the_second_search_gets_corrected_costs_and_its_plan_can_win(problem, clock):
