@@ -9,16 +9,22 @@ from placement.graphs.files import naming
 
 if TYPE_CHECKING:
     from placement.envs.cluster import Cluster
+    from placement.envs.costs import Costs
     from placement.envs.plan import Plan
     from placement.envs.problem import Problem
     from placement.graphs.graph import Graph
 
 
-def make_problem(graph: "Graph", cluster: "Cluster | None", profile: str | None, objective: str) -> "Problem":
+def make_problem(
+    graph: "Graph",
+    cluster: "Cluster | None",
+    profile: str | None,
+    objective: str,
+    costs: "Costs | None" = None,
+) -> "Problem":
     from placement.cli.terminal import note
     from placement.envs.problem import Problem
 
-    costs = None
     if profile is not None:
         from placement.envs.profiling import load_profile
 

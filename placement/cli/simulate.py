@@ -14,14 +14,26 @@ from placement.cli.terminal import note, say_json
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_plan(parser)
     options.add_objective(parser, default=None)
+    parser.add_argument(
+        "--time-stages",
+        action="store_true",
+        help="JAX and PyTorch: time the stages on one device, and simulate only the communication",
+    )
     options.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from placement.cli import summary
-    from placement.cli.loading import load_problem_and_plan
+    from placement.cli.loading import load_graph_and_plan, load_problem_and_plan, make_problem
 
-    problem, plan = load_problem_and_plan(args)
+    if args.time_stages:
+        from placement.envs.profiling.stages import time_stages
+
+        graph, cluster, plan = load_graph_and_plan(args)
+        timed = time_stages(graph, plan, cluster)
+        problem = make_problem(graph, timed.cluster, None, args.objective or plan.objective, timed.costs)
+    else:
+        problem, plan = load_problem_and_plan(args)
     facts = summary.facts(problem, plan)
     if args.json:
         say_json(facts)

@@ -3,7 +3,7 @@
 from placement.budget import Budget, Placer
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
-from placement.methods import METHODS, find_placer
+from placement.methods import find_placer
 from placement.placers import exact
 from placement.placers.annealing import refine
 from placement.placers.baselines import single
@@ -22,7 +22,7 @@ def auto(problem: Problem, budget: Budget) -> Plan:
     heft(problem, budget)
     if budget.evaluations_left:  # even when time is up: no plan may lose to one device
         single(problem, budget)
-    for start in (_heft_with_queues, *(name for name in STARTS if name in METHODS)):
+    for start in (_heft_with_queues, *STARTS):
         best = budget.candidates[0]
         if budget.exhausted or (best.feasible and best.seconds <= bound * (1 + 1e-9)):
             break

@@ -25,12 +25,16 @@ from placement.placers.annealing.moves import (
     trade_window,
     undo,
 )
-from placement.placers.annealing.timeline import Timeline, restart, settle, try_move
+from placement.placers.annealing.timeline import WORK, Timeline, restart, settle, span_of_move, try_move
 
 # Latency alone is flat off the critical path. A small charge for busy time keeps needless transfers out.
 BUSY_WEIGHT = 0.05
 # A chain gives up after this many proposals for each evaluation, as it must when nothing may move.
 PROPOSALS_PER_EVALUATION = 30
+# A move that re-simulates more ops than this is tried that much less often.
+USUAL_SPAN = 128
+# On graphs whose moves cost more than this on average, a slice ends early and so keeps to its time.
+WORK_PER_EVALUATION = 200
 # Over a round, the price of a byte that does not fit rises this many times.
 PRICE_RISE = 100.0
 
@@ -137,7 +141,8 @@ def _sweep(
     seed: int,
 ) -> tuple[int, float, float]:
     np.random.seed(seed)
-    spent = 0
+    spent = line.notes[WORK] = 0
+    most_work = len(w.order) + len(g.inputs) + evaluations * WORK_PER_EVALUATION
     for _ in range(evaluations * PROPOSALS_PER_EVALUATION):
         cursor = (cursor + hop) % len(w.order)
         begin(w)
@@ -147,7 +152,11 @@ def _sweep(
         if t.has_memory_limit and _excess(w, room) > 0:
             undo(w)
             continue
-        tried, growth = try_move(g, t, w, line)
+        first, end = span_of_move(g, w, line)
+        if below(end - first) > USUAL_SPAN:
+            undo(w)
+            continue
+        tried, growth = try_move(g, t, w, line, first, end)
         accepted = tried - seconds + BUSY_WEIGHT * growth <= -temperature * np.log(1 - np.random.random())
         settle(w, line, accepted)
         if accepted:
@@ -155,7 +164,7 @@ def _sweep(
         else:
             undo(w)
         spent += 1
-        if spent == evaluations:
+        if spent == evaluations or line.notes[WORK] > most_work:
             break
     return spent, cursor, seconds
 
@@ -174,7 +183,7 @@ class WholeChain:
 
     @staticmethod
     def nominal_seconds(problem: Problem) -> float:
-        return 3e-6 + 7e-8 * len(problem.graph)
+        return 3e-6 + 3e-8 * (len(problem.graph) + len(problem.graph.arrays.inputs))
 
     @staticmethod
     def usual_evaluations(problem: Problem) -> int:

@@ -121,7 +121,7 @@ def _cool(
             spent = sum(run_together(lambda job: job[0].run(*job[1:]), jobs))
             budget.count(spent)
             done += step
-            if spent <= len(team) < step:  # nothing may move
+            if spent <= len(team) and step >= 20:  # nothing may move
                 break
     finally:  # also on Ctrl-C, so that the round's gains are kept
         budget.evaluate(*map(np.array, zip(*(chain.best for chain in team), strict=True)))

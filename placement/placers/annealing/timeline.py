@@ -21,7 +21,8 @@ from placement.placers.annealing.moves import END, FIRST, MOVED, Walk
 MAX_DEVICES = 62  # open stages are bits of an integer
 PENDING_KEPT = 64
 # The slots of Timeline.notes: heads are valid up to one checkpoint, and tails from another.
-STRIDE, HEADS_TO, TAILS_FROM, TRIED_FROM, TRIED_TO, HAS_STAGE_COSTS = range(6)
+# WORK counts the ops and edges visited, as a clock that gives the same reading on every run.
+STRIDE, HEADS_TO, TAILS_FROM, TRIED_FROM, TRIED_TO, HAS_STAGE_COSTS, WORK = range(7)
 
 
 class Timeline(NamedTuple):
@@ -43,7 +44,7 @@ def new_timeline(g: GraphArrays, t: Tables) -> Timeline:
     resources = devices + devices**2
     stride = max(6, resources // 6)
     checkpoints = -(-ops // stride) + 1
-    notes = private_zeros(6, np.int64)
+    notes = private_zeros(7, np.int64)
     notes[STRIDE], notes[HAS_STAGE_COSTS] = stride, t.launch.any() or t.has_cut_costs
     return Timeline(
         facts=private_zeros((ops, 3)),
@@ -100,6 +101,7 @@ def _run(
             here = w.device[op]
             start, length, sending = free[here], t.seconds[op, here], 0.0
             count = _fetch(g, w, line.fetched, op)
+            line.notes[WORK] += 1 + g.input_ptr[op + 1] - g.input_ptr[op]
             for i in range(count):
                 maker = g.producer[line.fetched[i]]
                 link = devices * (1 + w.device[maker]) + here
@@ -188,8 +190,8 @@ def restart(g: GraphArrays, t: Tables, w: Walk, line: Timeline) -> float:
 
 
 @lean_kernel
-def try_move(g: GraphArrays, t: Tables, w: Walk, line: Timeline) -> tuple[float, float]:
-    """The latency after the walk's last move, and the growth in busy time. Then call `settle`."""
+def span_of_move(g: GraphArrays, w: Walk, line: Timeline) -> tuple[int, int]:
+    """The positions whose stages or transfers the walk's last move may change."""
     first, end = (w.notes[FIRST], w.notes[END]) if w.notes[END] else (len(w.order), 0)
     for i in range(w.notes[MOVED]):
         op = w.moved[i]
@@ -203,11 +205,17 @@ def try_move(g: GraphArrays, t: Tables, w: Walk, line: Timeline) -> tuple[float,
                 continue
             if line.notes[HAS_STAGE_COSTS]:
                 first = min(first, w.position[maker])
+            line.notes[WORK] += (g.reader_ptr[tensor + 1] - g.reader_ptr[tensor]) // 4
             for k in range(g.reader_ptr[tensor], g.reader_ptr[tensor + 1]):
                 there = w.device[g.readers[k]]  # another reader may take over the transfer, or give it up
                 if there != w.device[maker] and (there == w.device[op] or there == w.came_from[i]):
                     end = max(end, w.position[g.readers[k]] + 1)
+    return first, end
 
+
+@lean_kernel
+def try_move(g: GraphArrays, t: Tables, w: Walk, line: Timeline, first: int, end: int) -> tuple[float, float]:
+    """The latency after a move over this span, and the growth in busy time. Then call `settle`."""
     stride = line.notes[STRIDE]
     start = first // stride
     if line.notes[HEADS_TO] < start:
