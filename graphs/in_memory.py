@@ -52,8 +52,8 @@ def trace(model: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None) -
 
 def name_inputs(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """An ONNX or OpenVINO model takes its inputs by position, by keyword, or as one dictionary."""
-    if len(args) == 1 and isinstance(args[0], Mapping):
-        args, kwargs = (), {**args[0], **kwargs}
+    if len(args) == 1 and isinstance(by_name := args[0], Mapping):
+        return name_inputs(names, (), {**by_name, **kwargs})
     if len(args) > len(names):
         raise InputError(f"{len(args)} inputs are given, and the model has only {some(names, 20)}")
     given = dict(zip(names, args, strict=False))

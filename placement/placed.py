@@ -75,6 +75,8 @@ def place_model(
     graph = trace(model, args, kwargs)
     if not isinstance(graph.source.model, Program) and (type(args) is not tuple or args or kwargs):
         InputChecker(graph)(name_inputs(graph.inputs, args if type(args) is tuple else (args,), kwargs or {}))
+    for note in graph.source.notes if graph.source.format == "torch" else ():
+        warnings.warn(note, stacklevel=2)  # each says where the split model may differ from the module
     plan = load_plan(plan) if isinstance(plan, str | os.PathLike) else plan
     cluster = load_cluster(cluster) if isinstance(cluster, str | os.PathLike) else cluster
     if cluster is None:

@@ -84,7 +84,7 @@ class TorchSite(Site):
 
 
 def _from_numpy(array: np.ndarray) -> torch.Tensor:
-    array = np.require(array, requirements="CW")
+    array = np.require(array, requirements=["C", "W"])
     if array.dtype.name.startswith(("bfloat", "float8")):  # PyTorch does not know NumPy's versions of them
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array)

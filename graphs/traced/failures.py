@@ -1,6 +1,7 @@
 """A framework's long error, cut down to its cause and the user's own line."""
 
 import sysconfig
+import textwrap
 import traceback
 from pathlib import Path
 
@@ -8,7 +9,7 @@ _LIBRARIES = (*(sysconfig.get_path(key) for key in ("stdlib", "purelib")), str(P
 
 
 def describe_failure(error: BaseException) -> str:
-    cause = " ".join(str(error).strip().split("\n\n")[0].splitlines()[:2])[:400]
+    cause = textwrap.shorten(" ".join(str(error).strip().split("\n\n")[0].splitlines()[:2]), 240)
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_LIBRARIES)]
     where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {cause}{where}"

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import jax
@@ -25,14 +24,13 @@ WEIGHT_ARGUMENTS = {"params", "parameters", "weights", "variables"}
 TRACED_NUMBERS = ((float, complex, int, bool), (float, complex), ())
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
-_canonical = cache(lambda dtype, _x64: jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True))
 
 
 def kind_of(value: Any) -> tuple[tuple[int, ...], Any] | None:
     if isinstance(value, jax.core.Tracer):
         raise InputError("a placed function cannot be inside jit, grad or vmap; place the outer function")
     if isinstance(value, _ARRAYS):
-        return value.shape, _canonical(value.dtype, jax.config.jax_enable_x64)
+        return value.shape, jax.dtypes.canonicalize_dtype(value.dtype, allow_extended_dtype=True)
     return ((), jax.typeof(value).dtype) if type(value) in TRACED_NUMBERS[0] else None
 
 

@@ -7,6 +7,7 @@ input becomes an update. Only then is every order that follows the data flow a c
 import copy
 import math
 import operator
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -28,7 +29,10 @@ from placement.graphs.traced.torch_modules import Original, as_module, module_la
 
 aten = torch.ops.aten
 # A copy to another device, or another kernel, may lay a tensor out differently, and `view` would then fail.
-REPLACED = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
+REPLACED: dict[Any, Any] = {
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+}
 
 
 def kind_of(value: Any) -> tuple[tuple[int, ...], Any] | None:
@@ -71,11 +75,20 @@ def _export(module: torch.nn.Module, program: Program) -> ExportedProgram:
     examples = {name: x.to("meta" if hollow else x.device, copy=True) for name, x in program.examples.items()}
     args, kwargs = program.signature.call(examples)
     try:
-        with warnings.catch_warnings(), torch.no_grad():
-            warnings.simplefilter("ignore")
-            return torch.export.export(module, args, kwargs, strict=False).run_decompositions({})
+        with warnings.catch_warnings(record=True) as caught, torch.no_grad():
+            warnings.simplefilter("always")
+            exported = torch.export.export(module, args, kwargs, strict=False).run_decompositions({})
     except Exception as error:
-        raise InputError(f"torch.export cannot trace the module: {describe_failure(error)}") from error
+        hint = "; give use_cache=False" if "transformers.cache_utils" in str(error) else ""
+        raise InputError(f"torch.export cannot trace the module: {describe_failure(error)}{hint}") from error
+    texts = [str(warning.message) for warning in caught if "assigned during export" in str(warning.message)]
+    # Recurrent layers only list their weights again.
+    if assigned := [x for x in re.findall(r"self\.([\w.]*\w)", " ".join(texts)) if "_flat_weights" not in x]:
+        program.notes.append(
+            f"the module assigns to {some(dict.fromkeys(assigned))}, which a split model does not; "
+            "state must be in a buffer"
+        )
+    return exported
 
 
 class _Reader:
@@ -156,7 +169,7 @@ class _Reader:
         program, modules, made = self.program, modules_of(node), node.meta.get("val")
         name = program.names.new(f"{modules[-1]}/{node.name}" if modules else node.name)
         several = isinstance(made, tuple | list)
-        values = list(made) if several else [made]
+        values = list(made) if isinstance(made, tuple | list) else [made]
         outputs = [program.names.new(f"{name}:{i}") for i in range(len(values))] if several else [name]
         for output, value in zip(outputs, values, strict=True):
             self._describe(output, value)

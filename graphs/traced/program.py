@@ -1,5 +1,7 @@
 """A traced model as a list of steps, the graph that it makes, and the pieces that run its stages."""
 
+import hashlib
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -111,6 +113,12 @@ class Program:
         """The results, then the new values of the inputs that the model writes to."""
         written = [new for old, new in self.updates.items() if old not in self.state]
         return tuple(dict.fromkeys([*self.results, *written]))
+
+    @cached_property
+    def digest(self) -> str:
+        """Unlike a graph's fingerprint, it covers each step's settings and the bodies of loops."""
+        keys = re.sub(r" at 0x[0-9a-f]+", "", "\n".join(step.key for step in self.steps))
+        return hashlib.sha256(keys.encode()).hexdigest()[:32]
 
     @cached_property
     def live(self) -> dict[str, Step]:

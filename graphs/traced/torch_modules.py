@@ -48,7 +48,7 @@ def modules_of(node: torch.fx.Node) -> tuple[str, ...]:
 
 def module_layout(module: torch.nn.Module, held: Mapping[Any, str]) -> Layout:
     modules = dict(module.named_modules(remove_duplicate=False))
-    tensors = dict(module.named_parameters(remove_duplicate=False))
+    tensors: dict[str, torch.Tensor] = dict(module.named_parameters(remove_duplicate=False))
     tensors |= dict(module.named_buffers(remove_duplicate=False))
     first: dict[Any, str] = {}
     return Layout(

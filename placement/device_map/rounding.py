@@ -1,6 +1,6 @@
 """From a plan, which may cut anywhere, to the nearest placement that cuts only where accelerate can."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -56,8 +56,8 @@ class _Rounding:
             for module in step.modules:
                 self._inside[module].add(self._wanted[name])
 
-    def _votes(self, borders: Borders) -> dict[str, Counter[str]]:
-        votes: dict[str, Counter[str]] = defaultdict(Counter)
+    def _votes(self, borders: Borders) -> dict[str, dict[str, float]]:
+        votes: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         for op, group in borders.ops.items():
             votes[group][self._wanted[op]] += self._share[op]
         for key, op in self._users.items():  # a module that only prepares weights has no op of its own
@@ -68,7 +68,7 @@ class _Rounding:
     def _choose(self, borders: Borders) -> dict[str, str]:
         """Each group's device: the one that most of it wants."""
         chosen = dict.fromkeys(borders.groups.values(), self._main)
-        chosen |= {group: votes.most_common(1)[0][0] for group, votes in self._votes(borders).items()}
+        chosen |= {group: max(votes, key=votes.__getitem__) for group, votes in self._votes(borders).items()}
         return chosen | {borders.groups[MAIN]: self._main}
 
     def _agreement(self, keys: set[str]) -> float:
