@@ -96,25 +96,39 @@ class PositionAware(nn.Module):
 
 
 class _Sweep(nn.Module):
-    """One DAGNN layer in one direction."""
+    """One DAGNN layer. Calls dominate its time, so the GRU is written out to run both directions at once."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.key = nn.Linear(
-            width, 1, bias=False
-        )  # the query's term is the same for all sources, and cancels
-        self.merge = nn.GRUCell(width, width)
+
+        def weights(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(2, *shape).uniform_(-(width**-0.5), width**-0.5))
+
+        self.key = weights(1, 1, width)  # the query's term is the same for all sources, and cancels
+        self.from_own, self.from_sources = weights(width, 3 * width), weights(width, 3 * width)
+        self.bias = weights(1, 3 * width)
 
     def forward(self, x: Tensor, levels: list[Level]) -> Tensor:
-        state = torch.zeros_like(x)
-        for nodes, sources, padding in levels:
-            own, read = x.index_select(-2, nodes), state.index_select(-2, sources.ravel())
-            if sources.shape[1] != 1:
+        """`x` is (..., 2, nodes + 2, width), the table that Level describes."""
+        width = x.shape[-1]
+        inputs = (x @ self.from_own + self.bias).flatten(-3, -2)
+        inputs = inputs.index_select(-2, torch.cat([level.nodes for level in levels]))
+        by_level = inputs.split([len(level.nodes) for level in levels], dim=-2)
+        state = torch.zeros_like(x).flatten(-3, -2)
+        for (nodes, sources, padding), own in zip(levels, by_level, strict=True):
+            read = state.index_select(-2, sources.ravel())
+            if sources.shape[2] == 1:
+                read = read.unflatten(-2, (2, -1))
+            else:
                 read = read.unflatten(-2, sources.shape)
-                read = (torch.softmax(self.key(read) + padding, dim=-2) * read).sum(dim=-2)
-            merged = self.merge(own.flatten(0, -2), read.flatten(0, -2))
-            state = state.index_copy(-2, nodes, merged.view_as(own))
-        return state
+                attention = torch.softmax((read * self.key).sum(dim=-1, keepdim=True) + padding, dim=-2)
+                read = (attention * read).sum(dim=-2)
+            own_gates, own_part = own.unflatten(-2, (2, -1)).split([2 * width, width], dim=-1)
+            read_gates, read_part = (read @ self.from_sources).split([2 * width, width], dim=-1)
+            reset, keep = torch.sigmoid(own_gates + read_gates).chunk(2, dim=-1)
+            merged = torch.lerp(torch.tanh(own_part.addcmul(reset, read_part)), read, keep)
+            state = state.index_copy(-2, nodes, merged.flatten(-3, -2))
+        return state.view_as(x)
 
 
 class DAGNN(nn.Module):
@@ -122,14 +136,14 @@ class DAGNN(nn.Module):
 
     def __init__(self, width: int, layers: int) -> None:
         super().__init__()
-        self.down, self.up = (nn.ModuleList(_Sweep(width) for _ in range(DAGNN_LAYERS)) for _ in range(2))
+        self.sweeps = nn.ModuleList(_Sweep(width) for _ in range(DAGNN_LAYERS))
         self.join = nn.Linear(3 * width, width)
 
     def forward(self, x: Tensor, graph: Structure) -> Tensor:
-        down = up = x
-        for sweep_down, sweep_up in zip(self.down, self.up, strict=True):
-            down, up = sweep_down(down, graph.levels[0]), sweep_up(up, graph.levels[1])
-        return x + torch.relu(self.join(torch.cat([x, down, up], dim=-1)))
+        both = torch.stack([nn.functional.pad(x, (0, 0, 0, 2))] * 2, dim=-3)
+        for sweep in self.sweeps:
+            both = sweep(both, graph.levels)
+        return x + torch.relu(self.join(torch.cat([x, *both[..., :-2, :].unbind(-3)], dim=-1)))
 
 
 class NoMessages(nn.Module):

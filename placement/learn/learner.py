@@ -57,7 +57,7 @@ class Learner:
         scores, evaluations = trials.scores, count
         costs = np.repeat(credit.total_costs(instance, settings, scores)[:, None], nodes.count, axis=1)
         if by_moves:
-            before, scored = self._costs_before_moves(instance, samples, score, most - count)
+            before, scored = self.costs_before_moves(instance, samples, score, most - count)
             rewards, evaluations = (before - costs) / instance.unit, count + scored
         else:
             if settings.credit == "schedule" and trials.has_timeline:
@@ -70,6 +70,7 @@ class Learner:
         self.optimizer.zero_grad()
         (torch.stack(losses).sum() / (count * bonus)).backward()
         torch.nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM, foreach=True)
+        self.optimizer.param_groups[0]["lr"] = settings.learning_rate * min(1.0, 2.1 - 2 * progress)
         self.optimizer.step()
         return Update(
             evaluations,
@@ -80,7 +81,7 @@ class Learner:
             float((samples.leader == np.arange(nodes.count)).sum() / count),
         )
 
-    def _costs_before_moves(
+    def costs_before_moves(
         self, instance: Instance, samples: Samples, score: Score, most: float
     ) -> tuple[np.ndarray, int]:
         """(samples, nodes) the cost at each node's turn, and the evaluations that it took.

@@ -18,7 +18,7 @@ from placement.placers.list_scheduling import repair
 
 KEPT_PER_BATCH = 4
 # With no limit given, small graphs need fewer updates and large ones can afford fewer.
-BASE_UPDATES, UPDATES_PER_NODE, MOST_SIMULATED_OPS = 150, 4, 80_000_000
+BASE_UPDATES, UPDATES_PER_NODE, MOST_SIMULATED_OPS = 150, 4, 20_000_000
 # It also stops once the mean sample has stayed this near the best one for so many updates.
 SETTLED_GAP, SETTLED_UPDATES = 0.005, 30
 

@@ -1,6 +1,5 @@
 """What defines a learned method. A paper is a choice of these settings."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -28,6 +27,7 @@ RANGES = {
     "final_entropy": (1e-9, 1e3),
     "memory_penalty": (0.0, 1e12),
 }
+REPLAY_VALUES = 2**24
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,10 @@ class Settings:
     head: str = "stepwise"  # what gives each group a device
     width: int = 48
     layers: int = 2  # rounds of message passing
-    samples: int = 48  # placements for each update
-    updates: int = 1000  # the effort on each problem when no limit is given
-    learning_rate: float = 6e-3
-    entropy: float = 0.2  # the bonus at the start, in mean node times for each nat
+    samples: int = 32  # placements for each update
+    updates: int = 600  # the effort when no limit is given
+    learning_rate: float = 2.5e-3  # it falls to a tenth over the second half of a run
+    entropy: float = 0.3  # the bonus at the start, in mean node times for each nat
     final_entropy: float = 0.01  # it falls geometrically to this
     reward: str = "linear"  # minus the seconds, their inverse, or minus their square root
     credit: str = "schedule"  # a choice answers for its stretch of the schedule, the total, or later moves
@@ -59,7 +59,7 @@ class Settings:
         for name, (low, high) in RANGES.items():
             value, whole = getattr(self, name), isinstance(low, int)
             number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
-            if not (number and math.isfinite(min(value, high)) and low <= value <= high):
+            if not (number and low <= value <= high):
                 kind = "whole number" if whole else "number"
                 raise InputError(f"{name} must be a {kind} from {low:g} to {high:g}, not {value!r}")
         if not isinstance(self.features, list | tuple):
@@ -70,6 +70,14 @@ class Settings:
         object.__setattr__(self, "features", tuple(name for name in FEATURES if name in self.features))
         if self.credit == "moves" and self.reward != "linear":
             raise InputError("credit for moves is a sum of drops in time, so it needs the linear reward")
+        if (
+            self.head == "replay"
+            and self.samples * self.max_nodes**2 * self.width * self.layers > REPLAY_VALUES
+        ):
+            raise InputError(
+                "the replay head keeps an encoder pass for every move, and would run out of memory; "
+                "lower max_nodes, samples, width or layers"
+            )
 
     def changed(self, changes: Mapping[str, Any]) -> "Settings":
         names = [field.name for field in fields(self)]
@@ -81,7 +89,7 @@ class Settings:
 
 PRESETS = {
     "hsdag": Settings(),
-    "placeto": Settings(encoder="pooled", grouper="none", width=32, samples=32),
+    "placeto": Settings(encoder="pooled", grouper="none", width=32),
     "hsdag-paper": Settings(
         coarsening="chains",
         grouper="best-edge",

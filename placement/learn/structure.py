@@ -14,9 +14,15 @@ SIZE_CLASSES = 8
 
 
 class Level(NamedTuple):
-    nodes: Tensor  # (k,)
-    sources: Tensor  # (k, most) the nodes that each one reads, padded
-    padding: Tensor  # (k, most, 1) 0, or -inf where padded
+    """One step down the graph and one up it, taken together.
+
+    Numbers index the rows of a table with a half for each direction. A half has a row for each node, then one
+    that stays zero and stands for no source, then one that takes the results of padding.
+    """
+
+    nodes: Tensor  # (2 * k,) padded
+    sources: Tensor  # (2, k, most) the nodes that each one reads, padded
+    padding: Tensor  # (2, k, most, 1) 0, or -inf where padded
 
 
 class Anchors(NamedTuple):
@@ -88,24 +94,35 @@ class Structure:
         )
 
     @cached_property
-    def levels(self) -> tuple[list[Level], list[Level]]:
-        """Down the graph and up it: nodes whose sources all lie in earlier levels. The first has none."""
-        forward = range(self.count)
-        return self._levels(self._edges, forward), self._levels(self._edges[::-1], forward[::-1])
-
-    def _levels(self, edges: np.ndarray, order: range) -> list[Level]:
-        sources: list[list[int]] = [[] for _ in order]
-        for source, target in edges.T.tolist():
-            sources[target].append(source)
-        depth = np.zeros(self.count, np.int64)
-        for node in order:
-            depth[node] = max((depth[source] + 1 for source in sources[node]), default=0)
+    def levels(self) -> list[Level]:
+        """A node's sources all lie in earlier levels."""
+        order, half = range(self.count), self.count + 2
         levels = []
-        for number in range(depth.max() + 1):
-            nodes = np.flatnonzero(depth == number)
-            padded = np.full((len(nodes), max(len(sources[node]) for node in nodes)), -1)
-            for row, node in zip(padded, nodes, strict=True):
-                row[: len(sources[node])] = sources[node]
-            padding = np.where(padded < 0, -np.inf, 0.0)[..., None]
-            levels.append(Level(*map(self.tensor, (nodes, padded.clip(0), padding))))
+        for sides in zip(
+            _by_depth(self._edges, order), _by_depth(self._edges[::-1], order[::-1]), strict=True
+        ):
+            most = max(1, *(len(read) for side in sides for read in side.values()))
+            nodes = np.full((2, max(map(len, sides))), self.count + 1)
+            sources = np.full((*nodes.shape, most), self.count)
+            for way, side in enumerate(sides):
+                for row, (node, read) in enumerate(side.items()):
+                    nodes[way, row], sources[way, row, : len(read)] = node, read
+            padding = np.where((sources == self.count) & (np.arange(most) > 0), -np.inf, 0.0)[..., None]
+            nodes[1] += half
+            sources[1] += half
+            levels.append(Level(*map(self.tensor, (nodes.ravel(), sources, padding))))
         return levels
+
+
+def _by_depth(edges: np.ndarray, order: range) -> list[dict[int, list[int]]]:
+    """For each depth, its nodes and their sources."""
+    sources: list[list[int]] = [[] for _ in order]
+    for source, target in edges.T.tolist():
+        sources[target].append(source)
+    depth = [0] * len(order)
+    for node in order:
+        depth[node] = max((depth[source] + 1 for source in sources[node]), default=0)
+    levels: list[dict[int, list[int]]] = [{} for _ in range(max(depth) + 1)]
+    for node in order:
+        levels[depth[node]][node] = sources[node]
+    return levels

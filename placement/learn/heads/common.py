@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from placement.learn.choices import Choices
+from placement.learn.choices import Choices, log_softmax
 from placement.learn.grouping import Grouping
-from placement.learn.instance import Instance
+from placement.learn.instance import DEVICE_COLUMNS, Instance
+
+PREFERENCES = 1 + DEVICE_COLUMNS
 
 
 class Scene(NamedTuple):
@@ -27,6 +29,13 @@ class Scene(NamedTuple):
         """(rows, 2 * width). The first node keeps a group recognisable while other members come and go."""
         first = self.z.index_select(0, self.instance.tensor(self.grouping.first))
         return torch.cat([self.grouping.pooled, first], dim=1)
+
+    def log_probs(self, preferences: Tensor, rows: np.ndarray | slice) -> Tensor:
+        """Over the devices, for some groups: preferences weigh a device's traits and the time on it."""
+        instance, seconds = self.instance, self.grouping.seconds[rows]
+        lost = instance.tensor(np.log1p((seconds - seconds.min(axis=1, keepdims=True)) / instance.unit))
+        logits = preferences[:, 1:] @ instance.device_features.T + preferences[:, :1] * lost
+        return log_softmax(logits, instance.tensor(instance.nodes.allowed[self.grouping.first[rows]]))
 
 
 def choices_by_turn(grouping: Grouping, log_probs: list[Tensor], drawn: list[np.ndarray]) -> Choices:

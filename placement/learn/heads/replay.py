@@ -3,9 +3,9 @@
 import numpy as np
 from torch import nn
 
-from placement.learn.choices import Choices, draw, log_softmax
+from placement.learn.choices import Choices, draw
 from placement.learn.encoders import mlp
-from placement.learn.heads.common import Scene, choices_by_turn
+from placement.learn.heads.common import PREFERENCES, Scene, choices_by_turn
 from placement.learn.instance import DEVICE_COLUMNS
 
 
@@ -16,7 +16,7 @@ class ReplayHead(nn.Module):
         super().__init__()
         self.device_code = nn.Linear(DEVICE_COLUMNS, width)
         self.status_code = nn.Embedding(3, width)  # waiting, current, visited
-        self.preferences = mlp(width, 2 * width, DEVICE_COLUMNS)
+        self.preferences = mlp(width, 2 * width, PREFERENCES)
 
     def forward(self, scene: Scene) -> Choices:
         instance, grouping = scene.instance, scene.grouping
@@ -30,8 +30,7 @@ class ReplayHead(nn.Module):
             current = status == 1
             mean = instance.tensor(current / current.sum(axis=1, keepdims=True).clip(1))
             seen = (mean[:, None] @ scene.encode(scene.inputs + state))[:, 0]
-            logits = self.preferences(seen) @ instance.device_features.T
-            tables.append(log_softmax(logits, instance.tensor(instance.nodes.allowed[cursor])))
+            tables.append(scene.log_probs(self.preferences(seen), grouping.row[turn]))
             drawn.append(draw(tables[-1], samples, scene.rng))
             placement = np.where(current, drawn[-1][:, None], placement)
         return choices_by_turn(grouping, tables, drawn)

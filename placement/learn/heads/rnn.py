@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from placement.learn.choices import FORBIDDEN, Choices, draw, log_softmax
+from placement.learn.choices import FORBIDDEN, Choices, draw
 from placement.learn.groupers import MOST_GROUPS
-from placement.learn.heads.common import Scene, choices_by_turn
+from placement.learn.heads.common import PREFERENCES, Scene, choices_by_turn
 from placement.learn.instance import DEVICE_COLUMNS
 
 
@@ -17,7 +17,7 @@ class RNNHead(nn.Module):
         self.reader = nn.LSTM(width, width, batch_first=True)
         self.writer = nn.LSTMCell(2 * width, width)
         self.device_code = nn.Linear(DEVICE_COLUMNS, width)
-        self.preferences = nn.Linear(2 * width, DEVICE_COLUMNS)
+        self.preferences = nn.Linear(2 * width, PREFERENCES)
 
     def forward(self, scene: Scene) -> Choices:
         instance, grouping = scene.instance, scene.grouping
@@ -33,8 +33,7 @@ class RNNHead(nn.Module):
         for row, read in zip(rows.T, memory.unbind(1), strict=True):
             hidden, cell = self.writer(torch.cat([read, previous], dim=1), (hidden, cell))
             attended = torch.softmax(hidden[:, None] @ memory.mT + padding, dim=2) @ memory
-            logits = self.preferences(torch.cat([hidden, attended[:, 0]], dim=1)) @ instance.device_features.T
-            tables.append(log_softmax(logits, instance.tensor(instance.nodes.allowed[grouping.first[row]])))
+            tables.append(scene.log_probs(self.preferences(torch.cat([hidden, attended[:, 0]], dim=1)), row))
             drawn.append(draw(tables[-1], samples, scene.rng))
             previous = codes[instance.tensor(drawn[-1])]
         return choices_by_turn(grouping, tables, drawn)
