@@ -1,6 +1,5 @@
 """Timing the ops or stages of a traced program one at a time, on the values that its example gives them."""
 
-import math
 import statistics
 import time
 from collections import Counter
@@ -17,9 +16,6 @@ from placement.graphs.traced.program import Piece, Program
 
 SECONDS_AN_OP = 0.002
 LEAST_RUNS = 3
-# In a plan nothing waits after each stage, so short ones are timed in bursts that wait only once.
-BURST_SECONDS = 0.002
-LONGEST_BURST = 8
 
 
 def time_each_op(graph: Graph, site: Site, host: Site) -> np.ndarray:
@@ -77,12 +73,9 @@ def _median_seconds(site: Site, call: Call, given: Sequence[Sequence[Any]], seco
     weights, inputs = map(site.put, given)
     site.wait(call(weights, inputs))
     taken: list[float] = []
-    burst, deadline = 1, time.perf_counter() + seconds
-    while len(taken) <= LEAST_RUNS or time.perf_counter() < deadline:
+    deadline = time.perf_counter() + seconds
+    while len(taken) < LEAST_RUNS or time.perf_counter() < deadline:
         started = time.perf_counter()
-        for _ in range(burst):
-            outputs = call(weights, inputs)
-        site.wait(outputs)
-        taken.append((time.perf_counter() - started) / burst)
-        burst = min(LONGEST_BURST, math.ceil(BURST_SECONDS / max(taken[-1], 1e-9)))
-    return statistics.median(taken[1:])
+        site.wait(call(weights, inputs))
+        taken.append(time.perf_counter() - started)
+    return statistics.median(taken)
