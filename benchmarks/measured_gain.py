@@ -6,6 +6,7 @@
 
 Each model is placed by the command, with an empty cache. Its plan is then timed in turn with the unsplit
 model, which is run here through each runtime's own API, so that the baseline owes nothing to our runner.
+The gain is the median ratio of the rounds, against whichever setting makes it least.
 """
 
 import argparse
@@ -28,7 +29,6 @@ from benchmarks.real_models import CLASSIC, ZOO, file_name, locate
 from placement.envs.executors import random_inputs, time_interleaved
 from placement.graphs.models import onnx_source, whole
 
-ROUNDS = 31
 BURST = 24  # requests in one timing of throughput
 OPENVINO_SETTINGS = {
     "latency": {
@@ -97,48 +97,55 @@ def onnxruntime_calls(source, inputs, objective):
             yield name, lambda run=run, callers=callers: deque(callers.map(run, [inputs] * BURST), 0)
 
 
-def fastest(calls):
-    """Chosen on timings of their own, since the least of several noisy figures is too low."""
-    timed = dict(zip(calls, time_interleaved(list(calls.values()), 1.0), strict=True))
-    best = min(timed, key=lambda how: timed[how].seconds)
-    return best, calls[best]
+def contenders(calls):
+    """A runtime's default setting, and those that a short trial does not rule out."""
+    timed = dict(zip(calls, time_interleaved(list(calls.values()), 0.3, 3), strict=True))
+    default, least = next(iter(calls)), min(measurement.seconds for measurement in timed.values())
+    return {how: call for how, call in calls.items() if how == default or timed[how].seconds < 1.25 * least}
+
+
+def place(model, dims, path, args):
+    with tempfile.TemporaryDirectory() as cache:
+        flags = [f"--dim={dim}={size}" for dim, size in dims.items()] + ["--objective", args.objective]
+        if args.both:
+            cluster = f"{cache}/both.toml"
+            command("devices", "--backend=openvino", "--backend=onnxruntime", "-o", cluster, cache=cache)
+            flags += ["--cluster", cluster]
+        seconds, peak_bytes = command("place", model, "-o", path, *flags, cache=cache)
+    return [f"{seconds:.0f}", f"{peak_bytes / 1e9:.1f}"]
 
 
 def place_and_time(name, args):
     model, dims = locate(name)
-    stem = f"{file_name(name)}-{args.objective}{'-both' * args.both}"
-    path = RUNS / "gain" / f"{stem}.plan.json"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as cache:
-        flags = [f"--dim={dim}={size}" for dim, size in dims.items()] + ["--objective", args.objective]
-        if args.both:
-            command(
-                "devices", "--backend=openvino", "--backend=onnxruntime", "-o", f"{cache}/c.toml", cache=cache
-            )
-            flags += ["--cluster", f"{cache}/c.toml"]
-        place_seconds, peak_bytes = command("place", model, "-o", path, *flags, cache=cache)
+    record = RUNS / "gain" / f"{file_name(name)}-{args.objective}{'-both' * args.both}.json"
+    record.parent.mkdir(parents=True, exist_ok=True)
+    path = record.with_suffix(".plan.json")
+    if not args.saved:
+        record.write_text(json.dumps({"row": place(model, dims, path, args)}))
+    cost = json.loads(record.read_text())["row"][-2:]
 
     graph, plan = pl.load_graph(model, dims=dims), pl.load_plan(path)
     inputs = random_inputs(graph)
+    requests, rounds = (1, args.rounds) if args.objective == "latency" else (BURST, max(5, args.rounds // 4))
+    runtimes = dict([("OpenVINO", openvino_calls), ("ONNX Runtime", onnxruntime_calls)][: 1 + args.both])
     with onnx_source(whole(graph)) as source, pl.compile_plan(graph, plan) as placed:
-        requests = 1 if args.objective == "latency" else BURST
         calls = {("plan", ""): lambda: deque(placed.stream([inputs] * requests), 0)}
-        runtimes = {"OpenVINO": openvino_calls, "ONNX Runtime": onnxruntime_calls}
-        for runtime in list(runtimes)[: 1 + args.both]:
-            how, call = fastest(dict(runtimes[runtime](source, inputs, args.objective)))
-            calls[runtime, how] = call
-        rounds = ROUNDS if args.objective == "latency" else 7
+        for runtime, make_calls in runtimes.items():
+            settings = contenders(dict(make_calls(source, inputs, args.objective)))
+            calls |= {(runtime, how): call for how, call in settings.items()}
         timed = dict(zip(calls, time_interleaved(list(calls.values()), args.seconds, rounds), strict=True))
 
     ours = timed["plan", ""]
     devices = ", ".join(sorted({stage.device for stage in plan.stages}))
     row = [name, f"{len(plan.stages)} on {devices}", f"{ours.seconds / requests * 1e3:.2f}"]
-    for (_, how), theirs in list(timed.items())[1:]:
-        row += [f"{theirs.seconds / requests * 1e3:.2f} ({how})", f"{ours.speedup_over(theirs):.2f}x"]
-    row += [f"{place_seconds:.0f}", f"{peak_bytes / 1e9:.1f}"]
+    for runtime in runtimes:
+        gain, how = min(
+            (ours.speedup_over(theirs), key[1]) for key, theirs in timed.items() if key[0] == runtime
+        )
+        row += [f"{timed[runtime, how].seconds / requests * 1e3:.2f} ({how})", f"{gain:.2f}x"]
     samples = {" ".join(key).strip(): measurement.samples for key, measurement in timed.items()}
-    path.with_name(f"{stem}.json").write_text(json.dumps({"row": row, "samples": samples}))
-    return row
+    record.write_text(json.dumps({"row": row + cost, "samples": samples}))
+    return row + cost
 
 
 def main():
@@ -149,6 +156,8 @@ def main():
     parser.add_argument("--both", action="store_true", help="place on, and compare with, ONNX Runtime too")
     parser.add_argument("--objective", choices=("latency", "throughput"), default="latency")
     parser.add_argument("--seconds", type=float, default=3.0, help="time to measure each model")
+    parser.add_argument("--rounds", type=int, default=31, help="the fewest interleaved rounds")
+    parser.add_argument("--saved", action="store_true", help="only time the plans of an earlier run")
     args = parser.parse_args()
     header = ["Model", "Stages", "Plan, ms", "OpenVINO's best, ms", "Gain"]
     header += ["ONNX Runtime's best, ms", "Gain"] * args.both + ["`place`, s", "Peak, GB"]

@@ -46,16 +46,16 @@ class Outputs:
 
 class Bench:
     def __init__(self, graph: Graph, cluster: Cluster, make_executor: ExecutorMaker) -> None:
-        self._graph, self._cluster, self._make_executor = graph, cluster, make_executor
+        self.graph, self._cluster, self._make_executor = graph, cluster, make_executor
         self._compiled: dict[Plan, Runnable] = {}
 
     @cached_property
     def _executor(self) -> Executor:
-        return self._make_executor(self._graph, self._cluster)
+        return self._make_executor(self.graph, self._cluster)
 
     @cached_property
     def _inputs(self) -> Values:
-        return self._graph.source.inputs or self._executor.example_inputs()
+        return self.graph.source.inputs or self._executor.example_inputs()
 
     def keep_only(self, plans: Sequence[Plan]) -> None:
         unwanted = [plan for plan in self._compiled if plan not in plans]
@@ -66,7 +66,7 @@ class Bench:
 
     def _return_memory(self) -> None:
         """The C library keeps freed blocks, and compiling frees several copies of the weights."""
-        if self._graph.weight_bytes > 2**24:
+        if self.graph.weight_bytes > 2**24:
             gc.collect()
             if sys.platform == "linux":
                 with suppress(AttributeError):
@@ -81,7 +81,7 @@ class Bench:
     def outputs(self, plan: Plan, keep: Sequence[Plan]) -> Outputs:
         self.keep_only([plan, *keep])
         runnable = self._runnable(plan)
-        requests = REQUESTS_WITH_STATE if any(op.state_bytes for op in self._graph.ops) else 1
+        requests = REQUESTS_WITH_STATE if any(op.state_bytes for op in self.graph.ops) else 1
 
         def run() -> dict[str, np.ndarray]:
             runnable.reset()
@@ -122,6 +122,6 @@ class Bench:
         self.keep_only(())
         check_cores(device)
         try:
-            return find_backend(device.backend, self._graph).time_ops(self._graph, device)
+            return find_backend(device.backend, self.graph).time_ops(self.graph, device)
         finally:
             self._return_memory()

@@ -4,10 +4,13 @@ One worker serves the whole process, and keeps a graph for as long as we do, so 
 for starting it and for loading the model once.
 """
 
+import gc
 import os
 import secrets
+import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -20,6 +23,7 @@ from placement.graphs.errors import InputError, PlacementError
 from placement.graphs.graph import Graph, Source
 
 MAX_SENT_BYTES = 2**26  # a larger model is loaded again by the worker
+RELEASED_BYTES = 2**24  # a smaller one stays there until the next task
 NOT_LOADED = "the worker does not have the graph"
 
 # Ours: what the worker should keep, by token.
@@ -70,6 +74,8 @@ class RemoteBench:
             outcome = pool.run(_serve, None, *request, timeout=timeout, hold="cpu")
             if isinstance(outcome.value, str) and outcome.value == NOT_LOADED:
                 outcome = pool.run(_serve, self._loader, *request, timeout=timeout, hold="cpu")
+                if self._graph.weight_bytes > RELEASED_BYTES:
+                    weakref.finalize(self._graph, _release, pool, os.getpid(), self._names[0])
         except KeyboardInterrupt:  # the worker is still busy
             pool.close()
             _shared_pool.cache_clear()
@@ -83,6 +89,23 @@ class RemoteBench:
             self._ray_pool.close()
         elif self._has_compiled or self._local is not None:
             self.call("keep_only", (), timeout=60)
+
+
+def _release(pool: Pool, owner: int, graph_token: str) -> None:
+    """Have the worker drop a graph that we dropped. Killed at exit, it would leave its weights' file."""
+    with suppress(PlacementError, TimeoutError, CancelledError):  # the pool is closed, or busy
+        if os.getpid() == owner:
+            dropped = pool.submit(_drop, graph_token)
+            if threading.current_thread() is threading.main_thread():
+                dropped.result(timeout=2)
+
+
+def _drop(graph_token: str) -> None:
+    graph = _graphs.pop(graph_token, None)
+    for token in [token for token, bench in _benches.items() if bench.graph is graph]:
+        _benches.pop(token).keep_only(())
+    del graph
+    gc.collect()
 
 
 def _loader(graph: Graph) -> Callable[[], Graph] | None:

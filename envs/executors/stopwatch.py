@@ -5,6 +5,7 @@ from typing import Self
 
 from placement.envs.cluster import Cluster, Device
 from placement.envs.executors.backends import make_executor
+from placement.envs.executors.bench import BURST_SIZES
 from placement.envs.executors.isolation import RemoteBench
 from placement.envs.executors.timer import MIN_ROUNDS, Measurement
 from placement.envs.plan import Plan
@@ -12,7 +13,7 @@ from placement.envs.workers import Outcome
 from placement.graphs.graph import Graph
 
 # Nothing is known of a model's first run. Later ones have hung once they take many times as long.
-FIRST_TIMEOUT_SECONDS = 1800.0
+FIRST_TIMEOUT_SECONDS = 900.0
 TIMEOUT_SECONDS = 120.0
 PATIENCE = 30
 # Plans that take turns are all compiled, and each holds about two copies of the weights.
@@ -72,7 +73,8 @@ class Stopwatch:
     def _time(self, plans: list[Plan], seconds: float, min_rounds: int) -> Outcome:
         if not plans:
             return Outcome("ok", [])
-        outcome = self._call("time", plans, seconds, min_rounds, runs=len(plans), seconds=seconds)
+        runs = len(plans) * (BURST_SIZES[0] if self._objective == "throughput" else 1)
+        outcome = self._call("time", plans, seconds, min_rounds, runs=runs, seconds=seconds)
         self._sound = plans if outcome.ok else []
         if outcome.ok and self._longest is None:
             self._longest = outcome.seconds

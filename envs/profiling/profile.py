@@ -36,7 +36,8 @@ def profile_costs(graph: Graph, cluster: Cluster, refresh: bool = False) -> Cost
             by_kind[kind] = op_times(graph, device, refresh)
         times[device.name] = by_kind[kind]
     working = [device for device in real if times[device.name].error is None]
-    if not working:
+    stranded = np.isinf([found.seconds for found in times.values()]).all(axis=0).any()
+    if not working or (stranded and cluster.is_real):
         raise InputError(_nothing_runs(graph, times))
 
     def measure() -> dict[str, Any]:

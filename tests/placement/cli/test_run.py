@@ -93,6 +93,11 @@ def test_openvino_still_takes_the_ops_that_it_knows(cli, tmp_path):
     assert (placed["r"], placed["z"]) == ("A", "B") and ran["outputs_match"] is True
 
 
+def test_an_op_that_no_device_runs_is_named(cli, tmp_path):
+    done = cli("profile", save(only_for_onnxruntime(), tmp_path), "--cluster", cluster_file(tmp_path))
+    assert done.status == 2 and "model.onnx" in done.err and "ZipMap" in done.err
+
+
 def test_a_model_that_needs_particular_inputs_asks_for_them(cli, tmp_path):
     text = "g (float[6] x, int64[2] s) => (float[a, b] y) { r = Relu(x)  y = Reshape(r, s) }"
     command = ("profile", save(parse(text), tmp_path), "--cluster", cluster_file(tmp_path, ORT, ORT))
