@@ -9,7 +9,7 @@ from benchmarks.common import add_data_option, data_file, print_table
 from benchmarks.rank_common import LAYOUT_FILES, SEEDS, keep, mean_and_range
 
 # Small, so that the whole table takes minutes. GraphSAGE sees every node, so segments matter to it.
-BASE = {"model": "sage", "steps": 300, "batch": 16, "width": 16, "learning_rate": 0.01}
+BASE = {"model": "sage", "steps": 200, "batch": 16, "width": 16, "learning_rate": 0.01}
 CHANGES = {
     "GraphSAGE, early join, hinge, segments of 1,000": {},
     "Late join": {"join": "late"},

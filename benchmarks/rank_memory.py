@@ -17,23 +17,24 @@ FILE = "tpugraphs/npz/layout/nlp/default/test/3a0c5517a87df8d82fd637b83298a3ba.n
 SEGMENT_SIZE = 1000
 
 
-def peak_bytes(path, seed, settings):
+def peak_bytes(path, settings):
     """Of the whole process, with Python, torch and the data."""
     graph = pl.load_configs(path)
-    graph = replace(graph, runtimes=np.random.default_rng(seed).uniform(1, 2, len(graph)))
-    pl.train_ranker(graph, seed=seed, **settings)
+    for seed in SEEDS:
+        labels = np.random.default_rng(seed).uniform(1, 2, len(graph))
+        pl.train_ranker(replace(graph, runtimes=labels), seed=seed, **settings)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def most_bytes(path, **settings):
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        return max(pool.submit(peak_bytes, path, seed, settings).result() for seed in SEEDS)
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(peak_bytes, path, settings).result()
 
 
 def rows(path):
     for model in ("sage", "default"):
-        whole = most_bytes(path, model=model, segment_size=None, steps=3)
-        parts = most_bytes(path, model=model, segment_size=SEGMENT_SIZE, steps=10)
+        whole = most_bytes(path, model=model, segment_size=None, steps=2)
+        parts = most_bytes(path, model=model, segment_size=SEGMENT_SIZE, steps=4)
         keep(f"memory-{model}", {"whole": whole, "segments": parts})
         yield model, f"{whole / 1e9:.2f} GB", f"{parts / 1e9:.2f} GB", f"{parts / whole:.2f}"
 

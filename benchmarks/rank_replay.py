@@ -63,7 +63,7 @@ def rows(files, searches, figure):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     add_data_option(parser)
-    parser.add_argument("--searches", type=int, default=18, help="for each file, each with its own seed")
+    parser.add_argument("--searches", type=int, default=12, help="for each file, each with its own seed")
     parser.add_argument("--plot", default=RUNS / "rank" / "replay.svg")
     args = parser.parse_args()
     files = {name: data_file(args.data, path) for name, path in LAYOUT_FILES.items()}

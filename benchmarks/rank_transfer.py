@@ -15,6 +15,7 @@ import placement as pl
 from benchmarks.common import RUNS, print_table
 from benchmarks.rank_common import SEEDS, keep, mean_and_range
 
+STEPS = 1000
 MODELS = {"default": {}, "MLP, late join": {"model": "mlp", "join": "late"}}
 
 
@@ -32,7 +33,7 @@ def unseen(graphs, seed, settings):
     held = graphs[seed :: len(SEEDS)]
     if settings is None:
         return [changes_from_default(graph) for graph in held]
-    ranker = pl.train_ranker([graph for graph in graphs if graph not in held], seed=seed, **settings)
+    ranker = pl.train_ranker([graph for graph in graphs if graph not in held], seed=seed, steps=STEPS, **settings)
     return pl.evaluate_ranker(held, ranker)["graphs"]
 
 

@@ -4,6 +4,7 @@ does a layout; what it learns is the ratio of measured to predicted time.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,15 @@ from placement.rank.training import train_ranker
 
 FOLDS = 4
 MARGIN = 0.05  # of Kendall tau; a smaller lead on a few dozen plans is mostly chance
-SETTINGS = {"model": "mlp", "loss": "mse", "steps": 120, "batch": 16, "width": 16, "other_segments": "fresh"}
+# Small, because it learns from a few dozen plans while `place` waits.
+SETTINGS: dict[str, Any] = {
+    "model": "mlp",
+    "loss": "mse",
+    "steps": 120,
+    "batch": 16,
+    "width": 16,
+    "other_segments": "fresh",
+}
 
 
 def _op_configs(problem: Problem, schedule: Schedule) -> np.ndarray:
@@ -72,7 +81,7 @@ class _Fit:
 
 def _fit(graph: ConfigGraph, seed: int) -> _Fit:
     logs = np.log(graph.distinct().timed())
-    ranker = train_ranker(graph, seed=seed, **SETTINGS) if np.ptp(logs) > 0 else None  # type: ignore[arg-type]
+    ranker = train_ranker(graph, seed=seed, **SETTINGS) if np.ptp(logs) > 0 else None
     return _Fit(ranker, logs.mean(), logs.std())
 
 

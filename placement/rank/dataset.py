@@ -55,6 +55,7 @@ def load_configs(
         _shape(archive, "node_opcode", (nodes,))
         edges = _read_edges(archive, nodes)
         config_nodes = None
+        dtype: np.dtype
         if "config_feat" in archive:
             key, dtype = "config_feat", np.dtype(np.float32)
             shape = _shape(archive, key, ("configurations", "columns"))

@@ -52,7 +52,8 @@ def _features(text: str) -> list[float]:
 
 def read_hlo(lowered: Any) -> HloGraph:
     """From `jax.jit(f).lower(...)`. Computations come before their callers, so the entry is the last."""
-    features, opcodes, edges = [], [], []
+    features, edges = [], []
+    opcodes: list[int] = []
     roots: dict[str, int] = {}
     for computation in lowered.compiler_ir("hlo").get_hlo_module().computations():
         node_of: dict[str, int] = {}

@@ -112,7 +112,8 @@ def generate(folder: PathLike, names: Sequence[str] | None, count: int, seed: in
                 # A layout file has no normalisers, so the default's drift is taken out of its runtimes.
                 runtimes = seconds[:, 0] if kind == "tile" else ratios * np.median(seconds[:, 1])
                 nodes = None if kind == "tile" else np.array(list(_configurable(program)))
-                graph = ConfigGraph(name, *program.graph[:3], rows, nodes, runtimes * 1e9, columns[kind])
+                features, opcodes, edges, _, _ = program.graph
+                graph = ConfigGraph(name, features, opcodes, edges, rows, nodes, runtimes * 1e9, columns[kind])
                 save_configs(graph, path, normalisers=seconds[:, 1] * 1e9)
                 yield Written(path, len(graph.opcodes), len(graph), failures, ratios.max() / ratios.min())
 
