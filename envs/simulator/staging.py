@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from placement.envs.simulator.state import State, lean_kernel
+from placement.envs.simulator.state import State, inner_kernel, lean_kernel
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
 
@@ -35,7 +35,7 @@ def make_stages(g: GraphArrays, t: Tables, s: State, device: np.ndarray, order: 
     return count
 
 
-@lean_kernel
+@inner_kernel
 def _keep_overlap(g: GraphArrays, t: Tables, s: State, device: np.ndarray, order: np.ndarray) -> int:
     """Cut before an op that needs a new remote input, and after one that has a remote reader."""
     current = s.by_device[0]
@@ -62,7 +62,7 @@ def _keep_overlap(g: GraphArrays, t: Tables, s: State, device: np.ndarray, order
     return count
 
 
-@lean_kernel
+@inner_kernel
 def _fewest_cuts(g: GraphArrays, t: Tables, s: State, device: np.ndarray, order: np.ndarray) -> int:
     """A stage grows until another device reads from it. Stages run in the order in which they close."""
     current, turn = s.by_device[0], s.by_op[0]
@@ -93,7 +93,7 @@ def _fewest_cuts(g: GraphArrays, t: Tables, s: State, device: np.ndarray, order:
     return closed
 
 
-@lean_kernel
+@inner_kernel
 def _one_stage_each(g: GraphArrays, t: Tables, s: State, device: np.ndarray, order: np.ndarray) -> int:
     """A device capped at one stage runs all its ops as one. Returns -1 if such stages form a cycle.
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numba
 import numpy as np
+from numba.extending import register_jitable
 
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
@@ -16,12 +17,19 @@ Function = TypeVar("Function", bound=Callable)
 
 def kernel(function: Function) -> Function:
     """Compiled, cached on disk, and free of the GIL so that plain threads use all cores."""
-    return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
+    return numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
 
 
 def lean_kernel(function: Function) -> Function:
     """A kernel that allocates nothing. Counting references to its dozens of arrays would dominate it."""
-    return numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)(function)
+    return numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)(
+        function
+    )
+
+
+def inner_kernel(function: Function) -> Function:
+    """A lean kernel that only other kernels call. With no wrapper for Python, it compiles far sooner."""
+    return register_jitable(error_model="numpy", _nrt=False, no_cfunc_wrapper=True)(function)
 
 
 def private_zeros(shape: int | tuple[int, ...], dtype: type = np.float64) -> np.ndarray:

@@ -1,11 +1,11 @@
 """When each stage and transfer of a plan happens."""
 
-from placement.envs.simulator.state import State, lean_kernel
+from placement.envs.simulator.state import State, inner_kernel, lean_kernel
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
 
 
-@lean_kernel
+@inner_kernel
 def transfer_seconds(g: GraphArrays, t: Tables, tensor: int, source: int, target: int) -> float:
     if t.copy_seconds[tensor] >= 0:
         return t.copy_seconds[tensor]

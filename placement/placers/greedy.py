@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from placement.envs.problem import Problem
-from placement.envs.simulator.state import kernel, lean_kernel
+from placement.envs.simulator.state import inner_kernel, kernel
 from placement.envs.simulator.timing import transfer_seconds
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
@@ -186,7 +186,7 @@ def _place(
     return device, order, starts, fits
 
 
-@lean_kernel
+@inner_kernel
 def _first_idle(gaps: np.ndarray, free: float, ready: float, length: float) -> float:
     start = max(free, ready)
     for i in range(len(gaps)):
@@ -195,7 +195,7 @@ def _first_idle(gaps: np.ndarray, free: float, ready: float, length: float) -> f
     return start
 
 
-@lean_kernel
+@inner_kernel
 def _book(gaps: np.ndarray, free: float, start: float, end: float) -> None:
     """Take a span out of a device's idle time. What is left before it replaces the oldest gap."""
     idle_from, oldest = free, 0
@@ -209,7 +209,7 @@ def _book(gaps: np.ndarray, free: float, start: float, end: float) -> None:
         gaps[oldest, 0], gaps[oldest, 1] = idle_from, start
 
 
-@lean_kernel
+@inner_kernel
 def _crossing_seconds(g: GraphArrays, t: Tables, tensor: int, source: int, target: int) -> float:
     if not t.via_host:
         return transfer_seconds(g, t, tensor, source, target)

@@ -7,7 +7,7 @@ import numpy as np
 from placement.budget import Candidate
 from placement.envs.problem import Problem
 from placement.envs.simulator.batch import score
-from placement.envs.simulator.state import State, lean_kernel, new_state
+from placement.envs.simulator.state import State, inner_kernel, lean_kernel, new_state
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
 from placement.placers.annealing import timeline
@@ -118,7 +118,7 @@ def _order_by_start(g: GraphArrays, w: Walk, starts: np.ndarray) -> None:
             starts[op] = max(starts[op], starts[g.parents[i]])
 
 
-@lean_kernel
+@inner_kernel
 def _excess(w: Walk, room: np.ndarray) -> float:
     excess = 0.0
     for here in range(len(room)):
@@ -200,7 +200,7 @@ class WholeChain:
         return spent
 
 
-@lean_kernel
+@inner_kernel
 def _move_border(g: GraphArrays, t: Tables, w: Walk, op: int) -> int:
     """Hand ops over a border so that those left still form one stage. Returns the taker, or -1."""
     downstream = np.random.random() < 0.5
@@ -216,7 +216,7 @@ def _move_border(g: GraphArrays, t: Tables, w: Walk, op: int) -> int:
     return target
 
 
-@lean_kernel
+@inner_kernel
 def _propose(g: GraphArrays, t: Tables, w: Walk) -> None:
     count, kind = len(w.order), np.random.random()
     if kind < 0.02:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from placement.envs.simulator.state import lean_kernel, private_zeros
+from placement.envs.simulator.state import inner_kernel, private_zeros
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays, sum_rows
 
@@ -48,23 +48,23 @@ def new_walk(g: GraphArrays, t: Tables, device: np.ndarray, order: np.ndarray) -
     )
 
 
-@lean_kernel
+@inner_kernel
 def below(count: int) -> int:
     return int(np.random.random() * count)
 
 
-@lean_kernel
+@inner_kernel
 def some_length(typical: float) -> int:
     """Mostly near `typical`, with a long tail."""
     return 1 + int(typical * (1 / np.sqrt(1e-9 + np.random.random()) - 1))
 
 
-@lean_kernel
+@inner_kernel
 def begin(w: Walk) -> None:
     w.notes[MOVED] = w.notes[FIRST] = w.notes[END] = 0
 
 
-@lean_kernel
+@inner_kernel
 def undo(w: Walk) -> None:
     for i in range(w.notes[MOVED] - 1, -1, -1):
         op = w.moved[i]
@@ -76,12 +76,12 @@ def undo(w: Walk) -> None:
         w.position[w.order[at]] = at
 
 
-@lean_kernel
+@inner_kernel
 def changed(w: Walk) -> bool:
     return w.notes[MOVED] > 0 or w.notes[END] > 0
 
 
-@lean_kernel
+@inner_kernel
 def assign(t: Tables, w: Walk, op: int, target: int) -> None:
     """Move an op and its group, if it may go there."""
     if w.device[op] == target or not t.allowed[op, target]:
@@ -95,19 +95,19 @@ def assign(t: Tables, w: Walk, op: int, target: int) -> None:
         w.device[member] = target
 
 
-@lean_kernel
+@inner_kernel
 def other_device(t: Tables, here: int) -> int:
     return (here + 1 + below(len(t.launch) - 1)) % len(t.launch)
 
 
-@lean_kernel
+@inner_kernel
 def neighbour(g: GraphArrays, op: int, downstream: bool) -> int:
     """A random child or parent; the op itself if it has none."""
     ptr, others = (g.child_ptr, g.children) if downstream else (g.parent_ptr, g.parents)
     return others[ptr[op] + below(ptr[op + 1] - ptr[op])] if ptr[op + 1] > ptr[op] else op
 
 
-@lean_kernel
+@inner_kernel
 def chain_end(g: GraphArrays, w: Walk, op: int, downstream: bool, steps: int) -> int:
     """Follow a chain, on the op's device, to a fork or a join or for so many steps."""
     ptr, others, back = (
@@ -123,7 +123,7 @@ def chain_end(g: GraphArrays, w: Walk, op: int, downstream: bool, steps: int) ->
     return op
 
 
-@lean_kernel
+@inner_kernel
 def move_chain(g: GraphArrays, t: Tables, w: Walk, op: int, reach: int) -> None:
     """A chain, or a part of it, goes to another device; or stays, and only takes another turn."""
     first = chain_end(g, w, op, False, reach if np.random.random() < 0.6 else below(3))
@@ -145,7 +145,7 @@ def move_chain(g: GraphArrays, t: Tables, w: Walk, op: int, reach: int) -> None:
             slide(g, w, first, w.position[last] + some_length(8.0) - 1)
 
 
-@lean_kernel
+@inner_kernel
 def slide(g: GraphArrays, w: Walk, op: int, to: int) -> None:
     """Move an op in the order, carrying the ancestors or descendants that it would pass."""
     to = min(max(to, 0), len(w.order) - 1)
@@ -174,7 +174,7 @@ def slide(g: GraphArrays, w: Walk, op: int, to: int) -> None:
         free += step
 
 
-@lean_kernel
+@inner_kernel
 def move_patch(g: GraphArrays, t: Tables, w: Walk, op: int, target: int, downstream: bool, size: int) -> None:
     """An op goes to `target` with up to `size` of its descendants, or ancestors, on its device."""
     ptr, others = (g.child_ptr, g.children) if downstream else (g.parent_ptr, g.parents)
@@ -188,7 +188,7 @@ def move_patch(g: GraphArrays, t: Tables, w: Walk, op: int, target: int, downstr
         turn += 1
 
 
-@lean_kernel
+@inner_kernel
 def trade_window(t: Tables, w: Walk, first: int, end: int, one: int, other: int, both_ways: bool) -> None:
     """Over a window of the order, one device's ops go to the other, and maybe the other's come back."""
     w.notes[STAMP] += 1
@@ -202,7 +202,7 @@ def trade_window(t: Tables, w: Walk, first: int, end: int, one: int, other: int,
                 assign(t, w, op, one)
 
 
-@lean_kernel
+@inner_kernel
 def move_near(g: GraphArrays, t: Tables, w: Walk, at: int) -> None:
     """One move of any kind, around a position in the order."""
     op, kind = w.order[at], np.random.random()

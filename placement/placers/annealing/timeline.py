@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from placement.envs.simulator.state import lean_kernel, private_zeros
+from placement.envs.simulator.state import inner_kernel, lean_kernel, private_zeros
 from placement.envs.simulator.timing import transfer_seconds
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
@@ -61,7 +61,7 @@ def new_timeline(g: GraphArrays, t: Tables) -> Timeline:
     )
 
 
-@lean_kernel
+@inner_kernel
 def _fetch(g: GraphArrays, w: Walk, fetched: np.ndarray, op: int) -> int:
     """The remote tensors that this op is the first on its device to read, earliest produced first."""
     count, here = 0, w.device[op]
@@ -83,7 +83,7 @@ def _fetch(g: GraphArrays, w: Walk, fetched: np.ndarray, op: int) -> int:
     return count
 
 
-@lean_kernel
+@inner_kernel
 def _run(
     g: GraphArrays, t: Tables, w: Walk, line: Timeline, first: int, last: int, trial: bool
 ) -> tuple[int, float]:
@@ -134,7 +134,7 @@ def _run(
     return point, growth
 
 
-@lean_kernel
+@inner_kernel
 def _extend_tails(g: GraphArrays, t: Tables, w: Walk, line: Timeline, to: int) -> None:
     devices, stride = len(t.launch), line.notes[STRIDE]
     for point in range(line.notes[TAILS_FROM] - 1, to - 1, -1):
@@ -189,7 +189,7 @@ def restart(g: GraphArrays, t: Tables, w: Walk, line: Timeline) -> float:
     return latency
 
 
-@lean_kernel
+@inner_kernel
 def span_of_move(g: GraphArrays, w: Walk, line: Timeline) -> tuple[int, int]:
     """The positions whose stages or transfers the walk's last move may change."""
     first, end = (w.notes[FIRST], w.notes[END]) if w.notes[END] else (len(w.order), 0)
@@ -213,7 +213,7 @@ def span_of_move(g: GraphArrays, w: Walk, line: Timeline) -> tuple[int, int]:
     return first, end
 
 
-@lean_kernel
+@inner_kernel
 def try_move(g: GraphArrays, t: Tables, w: Walk, line: Timeline, first: int, end: int) -> tuple[float, float]:
     """The latency after a move over this span, and the growth in busy time. Then call `settle`."""
     stride = line.notes[STRIDE]
@@ -232,7 +232,7 @@ def try_move(g: GraphArrays, t: Tables, w: Walk, line: Timeline, first: int, end
     return latency, growth
 
 
-@lean_kernel
+@inner_kernel
 def settle(w: Walk, line: Timeline, accepted: bool) -> None:
     """Keep or drop the last trial. A dropped move is undone after this, not before."""
     first, last, stride = line.notes[TRIED_FROM], line.notes[TRIED_TO], line.notes[STRIDE]
