@@ -9,6 +9,7 @@ compare through the unsplit model.
 """
 
 import argparse
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +20,7 @@ from benchmarks.common import RUNS, print_table
 from benchmarks.real_models import file_name, locate
 from placement.envs.discovery import find_cluster
 from placement.envs.executors import Stopwatch, unsplit_plan
-from placement.envs.profiling import profile_costs, save_profile
+from placement.envs.profiling import load_profile, profile_costs, save_profile
 from placement.envs.profiling.fitting import correct_costs
 
 MODELS = ("two-tower-lstm", "two-tower-bert", "inception-v3", "resnet50", "minilm")
@@ -71,44 +72,58 @@ def measure_all(problem, anchor, plans):
     return {plan: ratios * np.median(anchor_samples) for plan, ratios in rounds.items()}
 
 
-def agreement(problem, plans, measured):
-    predicted = np.array([pl.simulate(problem, plan).latency for plan in plans])
-    actual = np.array([measured[plan] for plan in plans])
-    return (
-        f"{np.median(np.abs(predicted / actual - 1)):.1%}",
-        f"{kendalltau(predicted, actual).statistic:.2f}",
-    )
-
-
-def study(name, count):
+def record(name, count, folder):
     model, dims = locate(name)
     graph = pl.load_graph(model, dims=dims)
     cluster = find_cluster(graph)
     problem = pl.Problem(graph, cluster, costs=profile_costs(graph, cluster, refresh=True))
     plans, anchor = varied_plans(problem, CORRECTING_PLANS + count), unsplit_plan(graph, cluster.names[0])
     rounds = measure_all(problem, anchor, plans)
-    measured = {plan: np.median(seconds) for plan, seconds in rounds.items()}
-
-    folder = RUNS / "fidelity" / file_name(name)
-    folder.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
     save_profile(folder / "profile.json", problem)
-    for number, (plan, seconds) in enumerate(measured.items()):
+    for number, (plan, seconds) in enumerate(rounds.items()):
         results = {
             "model": model,
-            "measured_seconds": seconds,
+            "measured_seconds": np.median(seconds),
             "predicted_seconds": pl.simulate(problem, plan).latency,
+            "rounds": seconds.tolist(),
         }
         replace(plan, cluster=cluster, shapes=dims, results=results).save(folder / f"plan-{number:03}.json")
 
-    seen, unseen = [anchor, *plans[:CORRECTING_PLANS]], plans[CORRECTING_PLANS:]
-    corrected = pl.Problem(
-        graph, cluster, costs=correct_costs(problem, seen, [measured[plan] for plan in seen])
+
+def measured(plans):
+    return np.array([plan.results["measured_seconds"] for plan in plans])
+
+
+def agreement(problem, plans):
+    predicted, actual = np.array([pl.simulate(problem, plan).latency for plan in plans]), measured(plans)
+    return (
+        f"{np.median(np.abs(predicted / actual - 1)):.1%}",
+        f"{kendalltau(predicted, actual).statistic:.2f}",
     )
-    times = [measured[plan] * 1e3 for plan in unseen]
-    halves = ([np.median(rounds[plan][first::2]) for plan in unseen] for first in (0, 1))
-    row = [name, len(unseen), f"{min(times):.1f} to {max(times):.1f}"]
-    row += [*agreement(problem, unseen, measured), *agreement(corrected, unseen, measured)]
-    return [*row, f"{kendalltau(*halves).statistic:.2f}"]
+
+
+def repeatability(plans):
+    if not all("rounds" in plan.results for plan in plans):
+        return ""
+    halves = ([np.median(plan.results["rounds"][first::2]) for plan in plans] for first in (0, 1))
+    return f"{kendalltau(*halves).statistic:.2f}"
+
+
+def study(name, args):
+    folder = RUNS / "fidelity" / file_name(name)
+    if not args.saved:
+        record(name, args.plans, folder)
+    model, dims = locate(name)
+    graph = pl.load_graph(model, dims=dims)
+    cluster, costs = load_profile(folder / "profile.json", graph)
+    problem = pl.Problem(graph, cluster, costs=costs)
+    plans = [pl.load_plan(path) for path in sorted(folder.glob("plan-*.json"))]
+    seen, unseen = plans[: 1 + CORRECTING_PLANS], plans[1 + CORRECTING_PLANS :]
+    corrected = pl.Problem(graph, cluster, costs=correct_costs(problem, seen, measured(seen)))
+    row = [name, len(unseen), f"{measured(unseen).min() * 1e3:.1f} to {measured(unseen).max() * 1e3:.1f}"]
+    return [*row, *agreement(problem, unseen), *agreement(corrected, unseen), repeatability(unseen)]
 
 
 def main():
@@ -117,6 +132,7 @@ def main():
     )
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--plans", type=int, default=30, help="unseen plans for each model")
+    parser.add_argument("--saved", action="store_true", help="only score the timings of an earlier run")
     args = parser.parse_args()
     header = (
         "Model",
@@ -128,7 +144,7 @@ def main():
         "tau",
         "Repeat: tau",
     )
-    print_table(header, (study(name, args.plans) for name in args.models))
+    print_table(header, (study(name, args) for name in args.models))
 
 
 if __name__ == "__main__":
