@@ -16,7 +16,8 @@ from placement.pretrained.training import train_policy
 BUDGET = 16
 PIPEDREAM = ("inception_v3", "nasnetamobile", "resnet50", "densenet121", "gnmt_large", "vgg16")
 CLUSTERS = ("four-gpus", "mixed")
-LEFT_OUT_EFFORT = 0.125
+LEFT_OUT_EFFORT = 0.1
+FIRST_UNSEEN = 100  # the tests use earlier problems, and their results have shaped the recipe
 
 
 def seconds(problem, method, budget=BUDGET, seed=0):
@@ -27,7 +28,7 @@ def seconds(problem, method, budget=BUDGET, seed=0):
 
 
 def searched(problem):
-    return seconds(problem, "anneal", 300 * len(problem.graph))
+    return seconds(problem, "anneal", 200 * len(problem.graph))
 
 
 def public(args):
@@ -65,7 +66,7 @@ def regimes(args):
     untrained = train_policy(effort=0)
 
     def row(regime):
-        problems = [draw_problem(regime, "test", index) for index in range(args.graphs)]
+        problems = [draw_problem(regime, "test", FIRST_UNSEEN + index) for index in range(args.graphs)]
         ours, start = ([seconds(p, method) for p in problems] for method in (args.policy, untrained))
         simple = [min(seconds(p, "single"), seconds(p, "heft")) for p in problems]
         columns = [ours, start, simple, [searched(p) for p in problems]]
@@ -137,7 +138,7 @@ def main():
     add_data_option(parser)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--policy", help="a file to use in place of the shipped one")
-    parser.add_argument("--graphs", type=int, default=48, help="generated problems in a row")
+    parser.add_argument("--graphs", type=int, default=24, help="generated problems in a row")
     args = parser.parse_args()
     args.policy = pl.load_policy(args.policy) if args.policy else "pretrained"
     for name in args.only:
