@@ -142,7 +142,7 @@ def all_runs(scale: Scale) -> list[Run]:
     jobs += [("transfer", name, family) for name in DESIGNS for family in ("all", *FAMILIES)]
     jobs += [("transfer", name, "all") for name in ABLATIONS]
     jobs += [("rivals", name, kind) for kind in RIVAL_KINDS for name in RIVALS]
-    jobs.sort(key=lambda job: "DAGNN" in job[1])
+    jobs.sort(key=lambda job: (job[0] == "rivals", "DAGNN" in job[1]))
     runs = [Run(*job, seed) for job in jobs for seed in range(scale.seeds)]
     return [Run("classical", "reference", "", 0), *runs]
 

@@ -83,9 +83,11 @@ def coarsen(
         if rule == "cuts":
             joins = _keep_cheap_cuts(coarse, joins, load)
         coarse = coarse.relabelled(_last_of_each_tree(coarse.count, coarse.edges[:, joins]))
-    while most is not None and coarse.count > most:
-        coarse = coarse.relabelled(_pair_up(coarse, most, coarse.total(load), rule == "colocation"))
-    return coarse
+    if most is None or coarse.count <= most:
+        return coarse
+    while coarse.count > most:
+        coarse = _merge_roughly(coarse, _pair_up(coarse, most, coarse.total(load), rule == "colocation"))
+    return _contract(graph, coarse.node_of)
 
 
 def _share(amounts: np.ndarray) -> np.ndarray:
@@ -98,11 +100,24 @@ def _contract(graph: Graph, labels: np.ndarray) -> CoarseGraph:
     count = len(distinct)
     read = np.unique(arrays.inputs.astype(np.int64) * count + node_of[row_numbers(arrays.input_ptr)])
     tensor, target = np.divmod(read, count)
-    source = node_of[arrays.producer[tensor]]
-    crosses = (arrays.producer[tensor] >= 0) & (source != target)
+    made = arrays.producer[tensor] >= 0
+    ends = np.stack([node_of[arrays.producer[tensor]], target])[:, made]
+    return CoarseGraph(graph, node_of, *_distinct_edges(ends, arrays.tensor_bytes[tensor[made]], count))
+
+
+def _merge_roughly(coarse: CoarseGraph, labels: np.ndarray) -> CoarseGraph:
+    """As `relabelled`, without reading the ops' tensors again, so one with two readers may count twice."""
+    distinct, merged = np.unique(labels, return_inverse=True)
+    edges = _distinct_edges(merged[coarse.edges], coarse.edge_bytes, len(distinct))
+    return CoarseGraph(coarse.graph, merged[coarse.node_of], *edges)
+
+
+def _distinct_edges(ends: np.ndarray, nbytes: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    source, target = ends
+    crosses = source != target
     pairs, edge_of = np.unique((target * count + source)[crosses], return_inverse=True)
-    edge_bytes = np.bincount(edge_of, arrays.tensor_bytes[tensor[crosses]], len(pairs)).astype(np.float64)
-    return CoarseGraph(graph, node_of, np.stack(np.divmod(pairs, count)[::-1]), edge_bytes)
+    totals = np.bincount(edge_of, nbytes[crosses], len(pairs)).astype(np.float64)
+    return np.stack(np.divmod(pairs, count)[::-1]), totals
 
 
 def _keep_cheap_cuts(ops: CoarseGraph, in_chain: np.ndarray, load: np.ndarray) -> np.ndarray:

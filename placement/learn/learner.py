@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from placement.envs.gym.scoring import Trials
+from placement.graphs.errors import InputError
 from placement.learn import credit
 from placement.learn.instance import Instance
 from placement.learn.network import Network, Samples
@@ -110,5 +111,7 @@ class Learner:
         baseline = mean = rewards.mean(axis=0)
         if self.settings.baseline == "moving":
             baseline = self.baselines.get(problem_number, mean)
+            if baseline.shape != mean.shape:
+                raise InputError("the checkpoint is damaged: its baselines are not those of these graphs")
             self.baselines[problem_number] = baseline + (1 - credit.BASELINE_DECAY) * (mean - baseline)
         return rewards - baseline

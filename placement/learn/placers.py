@@ -18,7 +18,8 @@ from placement.placers.list_scheduling import repair
 
 KEPT_PER_BATCH = 4
 # With no limit given, small graphs need fewer updates and large ones can afford fewer.
-BASE_UPDATES, UPDATES_PER_NODE, MOST_SIMULATED_OPS = 150, 4, 20_000_000
+BASE_UPDATES, UPDATES_PER_NODE = 150, 4
+MOST_WORK, NODE_WORK = 100_000_000, 10  # in simulated ops: of a whole run, and of sampling one node
 # It also stops once the mean sample has stayed this near the best one for so many updates.
 SETTLED_GAP, SETTLED_UPDATES = 0.005, 30
 
@@ -57,11 +58,15 @@ class LearnedPlacer:
         return best_that_fits(budget)
 
 
+def _default_updates(learner: Learner, instance: Instance) -> int:
+    nodes, samples = instance.nodes.count, min(learner.samples, instance.largest_batch)
+    affordable = MOST_WORK // (samples * (len(instance.problem.graph) + NODE_WORK * nodes))
+    return max(1, min(learner.settings.updates, BASE_UPDATES + UPDATES_PER_NODE * nodes, affordable))
+
+
 def _learn(learner: Learner, instance: Instance, budget: Budget) -> None:
     limited = budget.evaluations is not None or budget.seconds is not None
-    ops_per_update = len(instance.problem.graph) * min(learner.samples, instance.largest_batch)
-    wanted = min(learner.settings.updates, BASE_UPDATES + UPDATES_PER_NODE * instance.nodes.count)
-    updates = np.inf if limited else max(1, min(wanted, MOST_SIMULATED_OPS // ops_per_update))
+    updates = np.inf if limited else _default_updates(learner, instance)
     rng = np.random.default_rng(budget.seed)
     done = settled = 0
     while done == 0 or not (
