@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 DEMO := zoo:two-tower-lstm
 
-.PHONY: demo test lint
+.PHONY: demo test test-install lint
 
 demo: .venv/.installed .venv/.kernels
 	mkdir -p runs
@@ -13,6 +13,9 @@ demo: .venv/.installed .venv/.kernels
 
 test: .venv/.installed-extras .venv/.kernels
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+test-install: .venv/.installed-extras
+	$(BIN)/python -m pytest tests/check_install.py
 
 lint: .venv/.installed-extras
 	$(BIN)/ruff check .
