@@ -26,8 +26,11 @@ from placement.envs.workers import Pool
 from placement.graphs.programs import load_example
 from placement.graphs.zoo.jax_models import MODELS
 from placement.tune.journal import Journal
-from placement.tune.space import Space, flags_for
+from placement.tune.lab import Lab
+from placement.tune.search import Options, Search
+from placement.tune.space import FlagFile, Space, flags_for
 from placement.tune.strategies import STRATEGIES, propose
+from placement.tune.workload import capture_call
 
 OUT = RUNS / "tuner"
 ZOO = {name: f"zoo:{name}" for name in MODELS}
@@ -111,15 +114,19 @@ def gains(args):
 
 
 def idle(args):
+    """The runs share their compile and execute workers, and each has a store of its own."""
     import jax.numpy as jnp
 
-    x, results = jnp.ones((64, 64)) / 64, []
-    for seed in range(args.runs):
-        with tempfile.TemporaryDirectory() as folder:
-            store, space = Path(folder, "tuned.jsonl"), space_file(folder, IDLE_FLAGS)
-            options = {"space": space, "seconds": args.seconds, "trials": 12, "seed": seed}
-            result = pl.autotune(lambda x: jnp.tanh(x @ x), (x,), store=store, **options)
-            results.append({**asdict(result), "entries": len(Store(store).read())})
+    workload, results = capture_call(lambda x: jnp.tanh(x @ x), (jnp.ones((64, 64)) / 64,), {}), []
+    space = FlagFile({"cpu": IDLE_FLAGS}, builtin=False)
+    with Lab("cpu") as lab:
+        for seed in range(args.runs):
+            with tempfile.TemporaryDirectory() as folder:
+                store = Store(Path(folder, "tuned.jsonl"))
+                store.create()
+                options = Options(args.seconds, trials=12, strategy="random", space=space, seed=seed)
+                result = Search(lab, store, workload, options, time.monotonic()).run()
+                results.append({**asdict(result), "entries": len(store.read())})
             save("idle", results)
     empty, nearly = sum(not r["entries"] for r in results), sum(bool(r["notes"]) for r in results)
     print(
@@ -183,9 +190,11 @@ def lookup(args):
 
     def first_call(jit, function, example):
         jax.clear_caches()
-        started = time.process_time()  # all threads' CPU time, which other work on the machine moves less
-        jax.block_until_ready(jit(function)(*example))
-        return time.process_time() - started
+        started = time.perf_counter()
+        result = jit(function)(*example)  # it returns once the run is dispatched
+        seconds = time.perf_counter() - started
+        jax.block_until_ready(result)
+        return seconds
 
     def compile_rows(store):
         for name in args.programs or ZOO:
@@ -202,9 +211,7 @@ def lookup(args):
 
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder, "tuned.jsonl")
-        print_table(
-            ["Program", "CPU time of the first call with jax.jit", "Added by a hit"], compile_rows(store)
-        )
+        print_table(["Program", "First call with jax.jit", "Added by a hit"], compile_rows(store))
         function, example = (lambda xs: xs[0] + xs[-1]), ([jax.numpy.ones(4)] * 8,)
         fill(store, function, example)
         jits = {

@@ -4,6 +4,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -148,9 +149,11 @@ class Pool:
         return outcome
 
     def _start(self, slot: int) -> Worker:
-        if self._on_ray:
+        if not self._on_ray:
+            return ProcessWorker(self._env)
+        with suppress(PlacementError):  # Ray lists a node for some seconds after it has gone down
             return ray_nodes.RayWorker(self._env, self._resources, slot)
-        return ProcessWorker(self._env)
+        return ray_nodes.RayWorker(self._env, self._resources, slot)
 
     def _retire(self, slot: int) -> None:
         if slot in self._workers:

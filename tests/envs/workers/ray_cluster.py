@@ -30,12 +30,13 @@ def run_isolated(module):
             "RAY_TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: use loopback, seek no outer address
-            "RAY_health_check_failure_threshold": "1000",  # a busy machine is not a dead node
+            "RAY_health_check_timeout_ms": "600000",  # a busy node is not dead; a dead one refuses at once
+            "RAY_health_check_period_ms": "500",
             "RAY_enable_worker_prestart": "0",
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         }
         command = [*ISOLATED, sys.executable, "-m", module]
-        done = subprocess.run(command, env=env, cwd=home, capture_output=True, text=True, timeout=1200)
+        done = subprocess.run(command, env=env, cwd=home, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

@@ -1,17 +1,21 @@
 """What test_ray.py runs inside the namespace. It prints what it saw, as JSON."""
 
+import io
 import json
 import os
 import signal
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import psutil
 import ray
 
-from placement import InputError
+from placement import InputError, cli, load_graph
 from placement.envs.workers import Pool
 from tests.envs.workers.ray_cluster import two_nodes
+
+ROOT = Path(__file__).parents[3]
 
 
 def raylet():
@@ -61,6 +65,45 @@ def refusal(**options):
         return str(error)
 
 
+def command(*words):
+    with redirect_stdout(io.StringIO()) as printed:
+        assert cli.main([*map(str, words), "--json"]) == 0
+    return json.loads(printed.getvalue())
+
+
+def commands(address):
+    """The commands that take --ray."""
+    from tests.graphs.models.samples import save
+    from tests.real_devices import cluster_file, shared_constant
+
+    model, devices = save(shared_constant(), Path.cwd()), cluster_file(Path.cwd())
+    ops = [op.name for op in load_graph(model).ops]
+    stages = [{"device": "A", "ops": ops[:1]}, {"device": "B", "ops": ops[1:]}]
+    Path("plan.json").write_text(json.dumps({"version": 1, "stages": stages}))
+    Path("space.toml").write_text("builtin = false")
+    described = ROOT / "examples" / "clusters" / "four-gpus.toml"
+    tuned = f"{ROOT}/tests/placement/tune/programs.py:slower"
+    on_ray = "--ray", address
+    return {
+        "compare": command("compare", model, "--cluster", described, "--methods", "single", *on_ray),
+        "run": command("run", model, "plan.json", "--cluster", devices, "--seconds", 0.01, *on_ray),
+        "tune": command(
+            "tune", tuned, "--store", "s", "--space", "space.toml", "--ray-resource", "second", *on_ray
+        ),
+    }
+
+
+def lose_a_node(cluster):
+    with Pool(2, ray=cluster.address) as pool:
+        tasks = [pool.submit(stay, name) for name in "xy"]
+        while len(list(Path().glob("[xy].started"))) < 2:
+            time.sleep(0.05)
+        cluster.remove_node(*cluster.worker_nodes)
+        for name in "xy":
+            Path(f"{name}.leave").touch()
+        return [task.result().status for task in tasks]
+
+
 def main():
     seen = {"dead address": refusal(ray="127.0.0.1:9")}
     with two_nodes() as cluster:
@@ -75,6 +118,8 @@ def main():
             seen["killed"] = pool.run(kill_actor_once).value
             seen["crash"] = pool.run(os.abort).status
             seen["hang"] = pool.run(time.sleep, 1000, timeout=0.3).status
+        seen |= commands(cluster.address)
+        seen["node lost"] = lose_a_node(cluster)
     print(json.dumps(seen))
 
 

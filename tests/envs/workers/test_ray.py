@@ -14,6 +14,10 @@ def test_workers_on_two_real_nodes():
     assert seen["shared"] == [True, True]
     assert seen["held"] == [False, True]
     assert (seen["killed"], seen["crash"], seen["hang"]) == ("finished", "crash", "timeout")
+    assert seen["node lost"] == ["ok", "ok"]
+    assert seen["run"]["outputs_match"] is True
+    assert (seen["tune"]["trials"], seen["tune"]["failures"]) == (1, [])
+    assert "single" in json.dumps(seen["compare"])
     assert "no Ray cluster can be joined at '127.0.0.1:9'" in seen["dead address"]
     assert "no node of the Ray cluster has {'GPU': 1" in seen["no such resource"]
 

@@ -26,6 +26,10 @@ def quick():
     return sized(FAST), (X,)
 
 
+def slower():
+    return sized(SLOW * 10), (X,)
+
+
 def many():
     """All its sizes but one are slower."""
     return sized(FAST, *range(SLOW * 5, SLOW * 5 + 20)), (X,)

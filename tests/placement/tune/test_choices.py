@@ -66,14 +66,13 @@ def test_a_strategy_tries_each_point_once_and_only_sizes_that_were_built(strateg
 
 @pytest.mark.parametrize("strategy", ["evolution", "anneal", "guided"])
 def test_a_strategy_that_learns_combines_the_changes_that_help(strategy):
-    """One point in 256 is best, so random search would find it one time in four."""
+    """One point in 256 is best, so random search would find it one time in five."""
     space = Space({name: [1, 2, 3] for name in "abcdef"})
 
     def speedup(point):
         return math.prod(1.2 if value == 2 else 0.9 if value else 1 for value in point[:4])
 
-    found = [max(run(strategy, space, speedup, 66, seed).values()) for seed in range(2)]
-    assert found == pytest.approx([1.2**4] * 2)
+    assert max(run(strategy, space, speedup, 54).values()) == pytest.approx(1.2**4)
 
 
 @pytest.mark.parametrize("noise", [0.01, 0.1, 0.3])

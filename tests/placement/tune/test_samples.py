@@ -1,0 +1,33 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from placement.envs.tuned.program import load_capture
+from placement.envs.tuned.store import Settings
+from placement.tune.lab import Bench, Lab
+from placement.tune.workload import Workload
+
+SAMPLE = Path(__file__).parents[2] / "samples" / "tuning-v1"
+
+
+def test_the_files_of_version_1_still_open_and_their_programs_still_run(cli, inline):
+    words = "--store", SAMPLE / "tuned.jsonl", "--records", SAMPLE / "records", "--json"
+    status = cli("tune", "status", *words).json
+    (entry,), (program,) = status["entries"], status["programs"]
+    assert (entry["settings"]["sizes"], program["calls"], status["adoption"]) == ({"rounds": 60}, 20, 1)
+    assert status["seconds_spent"] > 0
+    assert "wrong; output 0 differs" in cli("tune", "reproduce", *status["failures"]).out.splitlines()[-1]
+    bench = Bench(Lab(), Workload(load_capture(SAMPLE / "records", program["program"])))
+    assert bench.race([Settings(**entry["settings"])], 0)[0].ok
+
+
+@pytest.mark.parametrize(
+    ("files", "kind", "status"), [("records/jobs/*", "job record", 0), ("*/trials/*", "trial journal", 2)]
+)
+def test_a_newer_file_is_refused_by_name(cli, tmp_path, files, kind, status):
+    folder = Path(shutil.copytree(SAMPLE, tmp_path / "copy"))
+    (path,) = folder.glob(files)
+    path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
+    outcome = cli("tune", "status", "--store", folder / "tuned.jsonl", "--records", folder / "records")
+    assert (outcome.status, f"{path.name}: {kind} version 2 is newer" in outcome.err) == (status, True)
