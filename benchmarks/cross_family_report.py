@@ -44,11 +44,11 @@ class Results:
         """(seeds, trained on, tested on)"""
         return np.stack([self.logs("transfer", design, source) for source in SOURCES], axis=1)
 
-    def curves(self, part: str, design: str, trained_on: str, key: str) -> list[np.ndarray]:
-        """For each seed, (updates, 2): the evaluations so far, and the key's value."""
+    def curves(self, part: str, design: str, trained_on: str, *keys: str) -> list[np.ndarray]:
+        """For each seed, a row an update: the evaluations so far, then the keys' values."""
         files = [run.file(self.folder, "jsonl") for run in self.finished(part, design, trained_on)]
         rows = [map(json.loads, file.read_text().splitlines()) for file in files]
-        return [np.array([(row["evaluations"], row[key]) for row in run]) for run in rows]
+        return [np.array([[row[key] for key in ("evaluations", *keys)] for row in run]) for run in rows]
 
 
 def margin(by_seed: np.ndarray) -> float:
@@ -149,8 +149,9 @@ def draw_heat_map(results: Results, path: Path) -> None:
 def draw_curves(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure((15, 3.8), layout="constrained")
-    first, *others = figure.subplots(1, 1 + len(RIVAL_KINDS))
+    kinds = [kind for kind in RIVAL_KINDS if all(results.finished("rivals", name, kind) for name in RIVALS)]
+    figure = Figure((5 + 4 * len(kinds), 3.8), layout="constrained")
+    first, *others = figure.subplots(1, 1 + len(kinds), squeeze=False)[0]
 
     def plot(axes, name: str, x: np.ndarray, by_seed: list[np.ndarray]) -> None:
         (line,) = axes.plot(x, np.mean(by_seed, axis=0), label=name)
@@ -158,19 +159,24 @@ def draw_curves(results: Results, path: Path) -> None:
             x, np.min(by_seed, axis=0), np.max(by_seed, axis=0), color=line.get_color(), alpha=0.15
         )
 
-    for name in DESIGNS:
-        if runs := results.curves("transfer", name, "all", "mean_over_unsplit"):
-            window = np.ones(max(1, len(runs[0]) // 5))  # each update is on another graph
-            smooth = [np.exp(np.convolve(np.log(run[:, 1]), window / len(window), "valid")) for run in runs]
-            plot(first, name, runs[0][len(window) - 1 :, 0], smooth)
-    first.set(title="all families", xlabel="evaluations", ylabel="mean sample over one device, simulated")
-    for axes, kind in zip(others, RIVAL_KINDS, strict=True):
+    keys = "mean_predicted_seconds", "best_predicted_seconds", "problem"
+    curves = {name: runs for name in DESIGNS if (runs := results.curves("transfer", name, "all", *keys))}
+    best_seen: dict[float, float] = {}  # each update is on another problem, so each needs its own yardstick
+    for _, _, seconds, problem in (row for runs in curves.values() for run in runs for row in run):
+        best_seen[problem] = min(seconds, best_seen.get(problem, np.inf))
+    for name, runs in curves.items():
+        window = np.ones(max(1, len(runs[0]) // 10))
+        logs = [np.log(run[:, 1] / [best_seen[problem] for problem in run[:, 3]]) for run in runs]
+        smooth = [np.exp(np.convolve(run, window / len(window), "valid")) for run in logs]
+        plot(first, name, runs[0][len(window) - 1 :, 0], smooth)
+    first.set(title="all families", xlabel="evaluations", ylabel="mean sample over the best seen, simulated")
+    for axes, kind in zip(others, kinds, strict=True):
         for name in RIVALS:
             if runs := results.curves("rivals", name, kind, "best_predicted_seconds"):
                 best = [np.minimum.accumulate(run[:, 1]) * 1e3 for run in runs]
                 plot(axes, name, RIVAL_SAMPLES * np.arange(1, len(runs[0]) + 1), best)
         axes.set(title=f"one {kind} graph", xlabel="sampled placements", ylabel="best so far, simulated ms")
-    for axes in (first, others[0]):
+    for axes in (first, *others[:1]):
         if axes.lines:
             axes.legend()
     figure.savefig(path, dpi=80)
