@@ -31,7 +31,7 @@ def type_features(coarse: CoarseGraph) -> np.ndarray:
         name: zlib.crc32(name.casefold().encode(errors="replace")) % TYPE_BUCKETS for name in set(types)
     }
     counts = np.zeros((coarse.count, TYPE_BUCKETS), np.float32)
-    np.add.at(counts, (coarse.node_of, [bucket[name] for name in types]), 1)
+    np.add.at(counts, (coarse.node_of, np.array([bucket[name] for name in types])), 1)
     return counts / counts.sum(axis=1, keepdims=True)
 
 

@@ -58,17 +58,20 @@ def place_with(
     search.runs_left = SEARCHES_WHEN_MEASURING if repeats else 1
     plans = search.run(problem)
     plan = plans[0]
-    results = {"predicted_seconds": simulate(problem, plan).seconds, "lower_bound_seconds": search.bound}
     if will_measure and not search.interrupted:
         from placement.proof import prove
 
         plan = prove(problem, plans, search.again if repeats else None, **proof_options)
-        results["predicted_seconds"] = simulate(problem, plan).seconds
-    results |= plan.results
-    bound = results["lower_bound_seconds"] = min(results["lower_bound_seconds"], results["predicted_seconds"])
-    results["gap"] = results["predicted_seconds"] / bound - 1 if bound else None
-    results |= {"evaluations": search.spent, "search_seconds": search.elapsed}
-    results["interrupted"] = search.interrupted or results.get("interrupted", False)
+    predicted = simulate(problem, plan).seconds
+    results = {
+        "predicted_seconds": predicted,
+        "lower_bound_seconds": search.bound,
+        "gap": predicted / search.bound - 1 if search.bound else None,
+        "evaluations": search.spent,
+        "search_seconds": search.elapsed,
+        **plan.results,
+        "interrupted": search.interrupted or plan.results.get("interrupted", False),
+    }
     graph = problem.graph
     return replace(
         plan,

@@ -68,7 +68,7 @@ def test_from_the_wheel(home):
 
 
 def attempts(home, script):
-    """Connections, datagrams and unroutable packets, as counted by a kernel network stack with only loopback."""
+    """Connections, datagrams and unroutable packets, counted in a namespace with only loopback."""
     lines = run(*ISOLATED, "sh", "-ec", f"{script} >/dev/null; cat /proc/net/snmp", cwd=home).splitlines()
     pairs = zip(lines[::2], lines[1::2], strict=True)
     counts = {n.split()[0] + key: x for n, v in pairs for key, x in zip(n.split(), v.split(), strict=True)}

@@ -1,4 +1,4 @@
-"""Each page's `python` and `sh` blocks run, in order. Its `console` commands are long, and are only parsed."""
+"""Each page's `python` and `sh` blocks run, in order. Its long `console` commands are only parsed."""
 
 import importlib.util
 import os

@@ -85,7 +85,7 @@ class InputChecker:
         whole = array.dtype.kind in "iub" and dtype.kind in "iub"
         if not (whole or np.can_cast(array.dtype, dtype, "same_kind")):
             raise InputError(f"input {name!r} holds {array.dtype}, and the model needs {dtype}")
-        converted = np.require(array, dtype, "CAW")
+        converted = np.require(array, dtype, ["C", "A", "W"])
         if whole and not np.array_equal(converted, array):
             raise InputError(f"input {name!r} has values that do not fit the model's {dtype}")
         return converted

@@ -81,7 +81,7 @@ def _try_rows(
 
 def simulate_placements(problem: Problem, devices: np.ndarray) -> Trials:
     """`devices` is (placements, ops), with numbers that the caller has checked."""
-    devices = np.require(devices, np.int32, "CW")
+    devices = np.require(devices, np.int32, ["C", "W"])
     g, t = problem.graph.arrays, problem.tables
     out, orders, ends = np.zeros((len(devices), 3)), np.empty_like(devices), np.empty(devices.shape)
     parts = max(1, min(core_count(), len(devices), devices.size // OPS_PER_THREAD))

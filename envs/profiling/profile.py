@@ -51,7 +51,8 @@ def profile_costs(graph: Graph, cluster: Cluster, refresh: bool = False) -> Cost
 
     layout = [[shares_thread(a, b) for a in working] + [has_room(graph, b)] for b in working]
     found = cached(["model", model_key(graph), cluster.execution, layout], working, measure, refresh)
-    measured = Costs(sources=("profiled",) * len(working), **{key: np.array(found[key]) for key in TABLES})
+    tables: dict[str, Any] = {key: np.array(found[key]) for key in TABLES}
+    measured = Costs(sources=("profiled",) * len(working), **tables)
     costs = for_cluster(graph, cluster, [device.name for device in working], measured)
     return replace(costs, notes=(*_gaps(graph, times), *costs.notes))
 

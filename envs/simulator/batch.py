@@ -89,10 +89,10 @@ def _rows(problem: Problem, devices: np.ndarray, orders: np.ndarray | None) -> t
         raise InputError(f"a placement needs a device number for each of the {count} ops")
     if devices.size and not (devices.min() >= 0 and devices.max() < len(problem.cluster)):
         raise InputError(f"device numbers must be from 0 to {len(problem.cluster) - 1}")
-    devices = np.require(devices, np.int32, "CW")
+    devices = np.require(devices, np.int32, ["C", "W"])
     if orders is None:
         return devices, np.arange(count, dtype=np.int32)[None]
-    orders = np.require(np.atleast_2d(orders), np.int32, "CW")
+    orders = np.require(np.atleast_2d(orders), np.int32, ["C", "W"])
     if orders.shape not in ((1, count), devices.shape):
         raise InputError("give one order of all ops, or one for each placement")
     if not _are_topological(problem.graph.arrays, orders, np.zeros(count, np.int32)):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numba
 import numpy as np
@@ -15,16 +15,20 @@ PADDING = 128  # elements, each of a byte or more
 Function = TypeVar("Function", bound=Callable)
 
 
+def compiled(**options: Any) -> Callable[[Function], Function]:
+    """Numba's decorator, with the options that all kernels share."""
+    options |= {"error_model": "numpy", "no_cfunc_wrapper": True}
+    return numba.njit(**options)
+
+
 def kernel(function: Function) -> Function:
     """Compiled, cached on disk, and free of the GIL so that plain threads use all cores."""
-    return numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    return compiled(cache=True, nogil=True)(function)
 
 
 def lean_kernel(function: Function) -> Function:
     """A kernel that allocates nothing. Counting references to its dozens of arrays would dominate it."""
-    return numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)(
-        function
-    )
+    return compiled(cache=True, nogil=True, _nrt=False)(function)
 
 
 def inner_kernel(function: Function) -> Function:

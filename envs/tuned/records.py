@@ -30,7 +30,7 @@ def from_json(kind: type[Record], value: Any, where: str = "the record") -> Reco
 
 
 def _dataclass(kind: Any, document: dict[str, Any], where: str) -> Any:
-    values = {}
+    values: dict[str, Any] = {}
     for field in dataclasses.fields(kind):
         if field.name in document:
             values[field.name] = from_json(

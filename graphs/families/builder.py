@@ -74,7 +74,7 @@ class Builder:
         flops = float(values(made) if flops is None else flops)
         weights = (shared or name,) if parameters else ()
         if parameters:
-            self.weights[weights[0]] = parameters * BYTES_PER_VALUE
+            self.weights[shared or name] = parameters * BYTES_PER_VALUE
         touched = made.nbytes + sum(x.nbytes for x in inputs) + BYTES_PER_VALUE * min(parameters, flops)
         kernel = kind, shape_of(made)
         if kernel not in self._slowdowns:

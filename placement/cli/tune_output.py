@@ -46,7 +46,7 @@ def show_status(status: "Status") -> None:
         say(f"adoption: {_percent(status.adoption)} of that time ran with one")
     else:
         say("coverage, adoption and time saved need the jobs' --records")
-    tables = {
+    tables: dict[tuple[str, ...], list[tuple[object, ...]]] = {
         ("recorded program", "calls", "measured time", "tuned", "failed compiles", "hardware"): [
             (
                 f"{row.name} ({row.program[:8]})",

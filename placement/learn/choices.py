@@ -25,8 +25,8 @@ class Choices(NamedTuple):
     def loss(self, advantages: np.ndarray, entropy_bonus: float) -> tuple[Tensor, float]:
         """The loss whose gradient is REINFORCE's, and the entropy of all draws together."""
         rows, options = self.log_probs.shape
-        credit = np.bincount(self.row * options + self.option, advantages.ravel()[self.slot], rows * options)
-        credit = torch.as_tensor(credit).to(self.log_probs).view(rows, options)
+        summed = np.bincount(self.row * options + self.option, advantages.ravel()[self.slot], rows * options)
+        credit = torch.as_tensor(summed).to(self.log_probs).view(rows, options)
         uses = torch.as_tensor(np.bincount(self.row, minlength=rows)).to(self.log_probs)
         with torch.no_grad():
             mass = uses[:, None] * self.log_probs.exp()

@@ -44,8 +44,8 @@ def stretch_seconds(instance: Instance, trials: Trials) -> np.ndarray:
 def rewards_from(costs: np.ndarray, instance: Instance, reward: str) -> np.ndarray:
     """Each shape is scaled to have the slope of the linear one at the time of the unsplit model."""
     relative = np.maximum(costs, TINY_SECONDS) / instance.nodes.work
-    shaped = {"linear": np.negative, "inverse": np.reciprocal, "sqrt": lambda x: -2 * np.sqrt(x)}[reward]
-    return shaped(relative) * instance.nodes.count
+    shaped = {"linear": -relative, "inverse": 1 / relative, "sqrt": -2 * np.sqrt(relative)}[reward]
+    return shaped * instance.nodes.count
 
 
 def optimistic_advantages(rewards: np.ndarray, temperature: float) -> np.ndarray:

@@ -41,7 +41,7 @@ class Grouping(NamedTuple):
 def group(instance: Instance, partner: np.ndarray, z: Tensor, *choices: Choices) -> Grouping:
     """The connected components of (samples, nodes) links to a partner. Kept-together nodes always join."""
     nodes = instance.nodes
-    leader = _components(np.require(partner, np.int64, "CW"), nodes.follows)
+    leader = _components(np.require(partner, np.int64, ["C", "W"]), nodes.follows)
     slot, row, ptr, members = _distinct_groups(leader, _keys(nodes.count))
     pooled = torch.nn.functional.embedding_bag(instance.tensor(members), z, instance.tensor(ptr[:-1]))
     totals = _add_up(np.column_stack([nodes.seconds, nodes.held_bytes]), ptr, members)

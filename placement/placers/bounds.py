@@ -8,6 +8,7 @@ from placement.graphs.text import format_bytes
 from placement.placers.orders import fastest_seconds, longest_paths
 
 LARGEST_NAMED = 3
+BELOW_ROUNDING = 1 - 1e-11  # the simulator adds the same times in another order
 
 
 def lower_bound(problem: Problem) -> float:
@@ -15,9 +16,9 @@ def lower_bound(problem: Problem) -> float:
     g, t, fastest = problem.graph.arrays, problem.tables, fastest_seconds(problem)
     launch = t.launch[problem.allowed.any(axis=0)].min()
     if t.sequential:
-        return float(fastest.sum() + launch)
+        return float(fastest.sum() + launch) * BELOW_ROUNDING
     path = fastest if t.throughput else longest_paths(g, fastest, np.zeros(len(g.producer)))[0]
-    return float(max(path.max() + launch, _work_bound(problem)))
+    return float(max(path.max() + launch, _work_bound(problem))) * BELOW_ROUNDING
 
 
 def _work_bound(problem: Problem) -> float:

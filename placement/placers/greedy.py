@@ -182,7 +182,7 @@ def _place(
             child = int(g.children[i])
             blockers[child] -= 1
             if blockers[child] == 0:
-                heapq.heappush(ready, (-priority[child], np.int64(child)))
+                heapq.heappush(ready, (-priority[child], np.int64(child)))  # type: ignore[misc]  # Numba needs one type
     return device, order, starts, fits
 
 

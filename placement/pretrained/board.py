@@ -7,10 +7,10 @@ to the inputs. Words such as "needs", "next" and "ahead" are meant in the direct
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import numba
 import numpy as np
 
 from placement.envs.problem import Problem
+from placement.envs.simulator.state import compiled
 from placement.graphs.arrays import group_by, row_numbers, sum_rows
 from placement.placers.orders import fastest_seconds, mean_transfer_seconds
 from placement.pretrained.network import DEVICE_FEATURES, HIDDEN, OP_FEATURES
@@ -26,8 +26,7 @@ REGIMES = ("overlap", "staged", "sequential", "throughput")
 
 def inlined(function: Function) -> Function:
     """A part of a kernel. It gets no entry point for Python, which is most of the cost of compiling."""
-    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(forceinline=True, error_model="numpy", _nrt=False, **wrappers)(function)
+    return compiled(forceinline=True, _nrt=False, no_cpython_wrapper=True)(function)
 
 
 def _record(floats: str, integers: str = "", flags: str = "") -> np.dtype:

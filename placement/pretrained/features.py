@@ -121,5 +121,5 @@ def choose_device(
         squash(x, DEVICE_TIMES, unit)
         score = score_device(weights, x, b.hidden)
         if choice == NONE or score < best:
-            choice, best = here, score
+            choice, best = here, float(score)
     return choice

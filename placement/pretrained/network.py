@@ -1,7 +1,8 @@
 """The network that scores a device for an op: one hidden layer beside a linear term. Lower is better."""
 
-import numba
 import numpy as np
+
+from placement.envs.simulator.state import compiled
 
 HIDDEN = 16
 DEVICE_FEATURES = 36
@@ -17,9 +18,7 @@ PRIORITY = TO_SCORE + HIDDEN  # one row for an opening sweep, one for later ones
 SIZE = PRIORITY + 2 * PRIORITY_FEATURES
 
 # Sums may be reordered here, so that they use vector instructions.
-_vectorised = numba.njit(
-    fastmath=True, error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True
-)
+_vectorised = compiled(fastmath=True, _nrt=False, no_cpython_wrapper=True)
 
 
 @_vectorised

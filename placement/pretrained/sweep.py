@@ -1,5 +1,7 @@
 """One sweep: take the most urgent ready op, let the network give it a device, and repeat."""
 
+from typing import Any
+
 import numpy as np
 
 from placement.envs.simulator.state import lean_kernel
@@ -20,7 +22,8 @@ def sweep(v: View, b: Board, weights: np.ndarray, opening: bool) -> None:
             target = max(target, (b.even_load + b.devices[here].free) / 2)
     look_ahead(v, b, opening)
     _clear(v, b, opening)
-    waiting, clock, longest = np.int64(0), 0.0, 0.0  # typed, or each callee is compiled for a literal 0 too
+    zero: Any = np.int64(0)  # typed, or each callee is compiled for a literal 0 too
+    waiting, clock, longest = zero, 0.0, 0.0
     for number in range(count):
         if b.ops[number].blockers == 0:
             waiting = _release(v, b, weights, number, waiting, opening)
@@ -32,7 +35,7 @@ def sweep(v: View, b: Board, weights: np.ndarray, opening: bool) -> None:
         horizon = target if b.regime == THROUGHPUT else longest if opening else _horizon(b, waiting)
         _take_up(b, number)
         arrivals = gather_arrivals(v, b, number)
-        harm, choice, ties = np.inf, np.int64(0), 0
+        harm, choice, ties = np.inf, zero, 0
         for here in range(width):
             judge_device(v, b, number, arrivals, here, target + b.mean_seconds)
             option = b.options[here]

@@ -1,7 +1,5 @@
 """A sweep's own estimate of when things happen. It guides the network; only the simulator scores a plan."""
 
-import numpy as np
-
 from placement.pretrained.board import (
     GAPS,
     NONE,
@@ -143,7 +141,7 @@ def book(v: View, b: Board, number: int, arrivals: int, here: int) -> None:
     else:
         idle_from = device.free
     if b.fills_gaps and option.start > idle_from:
-        oldest = np.int64(0)
+        oldest = 0
         for gap in range(GAPS):
             if b.gaps[here, gap, 1] < b.gaps[here, oldest, 1]:
                 oldest = gap

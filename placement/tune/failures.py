@@ -6,6 +6,7 @@ import math
 import zipfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from placement.envs.tuned.identity import FINGERPRINT, Target, digest
 from placement.envs.tuned.program import load_capture
@@ -51,8 +52,15 @@ class Failures:
         if not self.paths:
             self._save_workload()
         program = self._workload.program
-        what = timing.status, timing.error, timing.details
-        failure = Failure(program.name, program.fingerprint, *self._target, settings, *what, self._example)
+        what: tuple[Any, ...] = (
+            *self._target,
+            settings,
+            timing.status,
+            timing.error,
+            timing.details,
+            self._example,
+        )
+        failure = Failure(program.name, program.fingerprint, *what)
         path = self._folder / f"{timing.status}-{digest(settings.key, *self._target)[:8]}.json"
         write_atomically(path, json.dumps({"version": VERSION, **asdict(failure)}, indent=1) + "\n")
         if path not in self.paths:

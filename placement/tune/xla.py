@@ -38,7 +38,8 @@ def _build(target: Target, module: bytes | str, flags: Mapping[str, FlagValue]) 
     device = _device(target)
     from jax.extend.backend import get_compile_options
 
-    options = get_compile_options(1, 1, env_options_overrides=dict(flags), backend=device.client)
+    overrides: dict[str, Any] = dict(flags)
+    options = get_compile_options(1, 1, env_options_overrides=overrides, backend=device.client)
     return device.client.compile_and_load(module, [device], options)
 
 

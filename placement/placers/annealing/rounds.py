@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import count
+from operator import call
 
 import numpy as np
 
@@ -114,11 +116,13 @@ def _cool(
             # The clock steers a counted round only once it is clearly the tighter limit.
             progress = by_clock if evaluations == math.inf else max(done / evaluations, 2 * by_clock - 1)
             step = int(min(size, evaluations - done))
+            temperature, seeds = hottest / COOLING**progress, rng.integers(2**31, size=len(team)).tolist()
             jobs = [
-                (chain, step, hottest / COOLING**progress, progress, rng.integers(2**31), expected)
-                for chain in team
+                partial(chain.run, step, temperature, progress, seed, expected)
+                for chain, seed in zip(team, seeds, strict=True)
             ]
-            spent = sum(run_together(lambda job: job[0].run(*job[1:]), jobs))
+            counts: list[int] = run_together(call, jobs)
+            spent = sum(counts)
             budget.count(spent)
             done += step
             if spent <= len(team) and step >= 20:  # nothing may move

@@ -105,7 +105,9 @@ def build(name: str) -> Program:
     if name in MODELS:
         model, arguments = MODELS[name]()
         leaves, tree = jax.tree.flatten(arguments)
-        return Program(lambda _, *arrays: jax.tree.leaves(model(*jax.tree.unflatten(tree, arrays))), leaves, 1)
+        return Program(
+            lambda _, *arrays: jax.tree.leaves(model(*jax.tree.unflatten(tree, arrays))), leaves, 1
+        )
     kernel, shapes = _KERNELS[name]
 
     def run(chunk: int | None, examples: Array, *weights: Array) -> list[Array]:

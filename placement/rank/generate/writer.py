@@ -113,7 +113,9 @@ def generate(folder: PathLike, names: Sequence[str] | None, count: int, seed: in
                 runtimes = seconds[:, 0] if kind == "tile" else ratios * np.median(seconds[:, 1])
                 nodes = None if kind == "tile" else np.array(list(_configurable(program)))
                 features, opcodes, edges, _, _ = program.graph
-                graph = ConfigGraph(name, features, opcodes, edges, rows, nodes, runtimes * 1e9, columns[kind])
+                graph = ConfigGraph(
+                    name, features, opcodes, edges, rows, nodes, runtimes * 1e9, columns[kind]
+                )
                 save_configs(graph, path, normalisers=seconds[:, 1] * 1e9)
                 yield Written(path, len(graph.opcodes), len(graph), failures, ratios.max() / ratios.min())
 
