@@ -129,7 +129,7 @@ def speed(args):
         runs = [pl.place(problem, args.policy, budget=BUDGET).results["search_seconds"] for _ in range(3)]
         return f"{len(problem.graph):,}", f"{statistics.median(runs):.3f}"
 
-    print_table(("Ops", "Seconds, measured"), map(row, (1_000, 10_000, 100_000)))
+    print_table(("Ops", "Seconds, measured"), map(row, (1_000, 10_000)))
 
 
 def main():
