@@ -31,16 +31,27 @@ def most_bytes(path, **settings):
         return pool.submit(peak_bytes, path, settings).result()
 
 
+def floor_bytes(path):
+    """What the libraries and the data take: the peak with the smallest network that can be trained."""
+    return most_bytes(path, model="mlp", width=1, batch=2, steps=1)
+
+
 def rows(path):
+    floor = floor_bytes(path)
+    yield "libraries and data alone", f"{floor / 1e9:.2f} GB", f"{floor / 1e9:.2f} GB", "", ""
     for model in ("sage", "default"):
         whole = most_bytes(path, model=model, segment_size=None, steps=2)
         parts = most_bytes(path, model=model, segment_size=SEGMENT_SIZE, steps=4)
-        keep(f"memory-{model}", {"whole": whole, "segments": parts})
-        yield model, f"{whole / 1e9:.2f} GB", f"{parts / 1e9:.2f} GB", f"{parts / whole:.2f}"
+        keep(f"memory-{model}", {"whole": whole, "segments": parts, "floor": floor})
+        ratios = parts / whole, (parts - floor) / (whole - floor)
+        yield model, f"{whole / 1e9:.2f} GB", f"{parts / 1e9:.2f} GB", *(f"{ratio:.2f}" for ratio in ratios)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     add_data_option(parser)
     path = data_file(parser.parse_args().data, FILE)
-    print_table(["Model", "Whole graph", f"Segments of {SEGMENT_SIZE:,}", "Ratio"], rows(path))
+    print_table(
+        ["Model", "Whole graph", f"Segments of {SEGMENT_SIZE:,}", "Ratio", "Ratio above the floor"],
+        rows(path),
+    )

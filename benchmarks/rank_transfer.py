@@ -33,7 +33,9 @@ def unseen(graphs, seed, settings):
     held = graphs[seed :: len(SEEDS)]
     if settings is None:
         return [changes_from_default(graph) for graph in held]
-    ranker = pl.train_ranker([graph for graph in graphs if graph not in held], seed=seed, steps=STEPS, **settings)
+    ranker = pl.train_ranker(
+        [graph for graph in graphs if graph not in held], seed=seed, steps=STEPS, **settings
+    )
     return pl.evaluate_ranker(held, ranker)["graphs"]
 
 
