@@ -9,6 +9,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "3"
 
 from placement.cli import main  # also turns the libraries' usage reports off
+from tests.surface import json_keys
 
 ROOT = Path(__file__).parent.parent
 
@@ -31,11 +32,14 @@ class Outcome:
     status: int
     out: str
     err: str
+    words: list[str]
 
     @property
     def json(self):
         assert self.status == 0, self.err
-        return json.loads(self.out)
+        result = json.loads(self.out)
+        assert json_keys(self.words) <= set(result), "a released JSON key is gone"
+        return result
 
 
 @pytest.fixture
@@ -43,10 +47,11 @@ def cli(capsys):
     """Run the command line in this process."""
 
     def run(*words):
+        words = [str(word) for word in words]
         try:
-            status = main([str(word) for word in words])
+            status = main(words)
         except SystemExit as stop:
             status = stop.code
-        return Outcome(status, *capsys.readouterr())
+        return Outcome(status, *capsys.readouterr(), words)
 
     return run
