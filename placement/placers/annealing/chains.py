@@ -34,7 +34,7 @@ PROPOSALS_PER_EVALUATION = 30
 # A move that re-simulates more ops than this is tried that much less often.
 USUAL_SPAN = 128
 # On graphs whose moves cost more than this on average, a slice ends early and so keeps to its time.
-WORK_PER_EVALUATION = 200
+WORK_PER_EVALUATION = 300
 # Over a round, the price of a byte that does not fit rises this many times.
 PRICE_RISE = 100.0
 
@@ -144,6 +144,8 @@ def _sweep(
     spent = line.notes[WORK] = 0
     most_work = len(w.order) + len(g.inputs) + evaluations * WORK_PER_EVALUATION
     for _ in range(evaluations * PROPOSALS_PER_EVALUATION):
+        if spent == evaluations or line.notes[WORK] > most_work:
+            break
         cursor = (cursor + hop) % len(w.order)
         begin(w)
         move_near(g, t, w, int(cursor))
@@ -164,8 +166,6 @@ def _sweep(
         else:
             undo(w)
         spent += 1
-        if spent == evaluations or line.notes[WORK] > most_work:
-            break
     return spent, cursor, seconds
 
 

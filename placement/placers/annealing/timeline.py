@@ -62,15 +62,16 @@ def new_timeline(g: GraphArrays, t: Tables) -> Timeline:
 
 
 @inner_kernel
-def _fetch(g: GraphArrays, w: Walk, fetched: np.ndarray, op: int) -> int:
+def _fetch(g: GraphArrays, w: Walk, fetched: np.ndarray, notes: np.ndarray, op: int) -> int:
     """The remote tensors that this op is the first on its device to read, earliest produced first."""
-    count, here = 0, w.device[op]
+    count, here, steps = 0, w.device[op], 0
     for i in range(g.input_ptr[op], g.input_ptr[op + 1]):
         tensor = g.inputs[i]
         maker = g.producer[tensor]
         if maker < 0 or w.device[maker] == here:
             continue
         for j in range(g.reader_ptr[tensor], g.reader_ptr[tensor + 1]):
+            steps += 1
             if w.device[g.readers[j]] == here and w.position[g.readers[j]] < w.position[op]:
                 break
         else:
@@ -79,7 +80,9 @@ def _fetch(g: GraphArrays, w: Walk, fetched: np.ndarray, op: int) -> int:
                 fetched[slot] = fetched[slot - 1]
                 slot -= 1
             fetched[slot] = tensor
+            steps += count - slot
             count += 1
+    notes[WORK] += 1 + g.input_ptr[op + 1] - g.input_ptr[op] + steps // 4
     return count
 
 
@@ -100,8 +103,7 @@ def _run(
             op = w.order[at]
             here = w.device[op]
             start, length, sending = free[here], t.seconds[op, here], 0.0
-            count = _fetch(g, w, line.fetched, op)
-            line.notes[WORK] += 1 + g.input_ptr[op + 1] - g.input_ptr[op]
+            count = _fetch(g, w, line.fetched, line.notes, op)
             for i in range(count):
                 maker = g.producer[line.fetched[i]]
                 link = devices * (1 + w.device[maker]) + here
@@ -158,7 +160,7 @@ def _extend_tails(g: GraphArrays, t: Tables, w: Walk, line: Timeline, to: int) -
             tail[here] = rest
             for i in range(t.rival_ptr[here], t.rival_ptr[here + 1]):
                 tail[t.rivals[i]] = max(tail[t.rivals[i]], rest)
-            for i in range(_fetch(g, w, line.fetched, op) - 1, -1, -1):
+            for i in range(_fetch(g, w, line.fetched, line.notes, op) - 1, -1, -1):
                 maker = g.producer[line.fetched[i]]
                 link = devices * (1 + w.device[maker]) + here
                 tail[link] = max(tail[link], rest) + transfer_seconds(
@@ -174,6 +176,7 @@ def _extend_tails(g: GraphArrays, t: Tables, w: Walk, line: Timeline, to: int) -
                     pending, after[slot] = pending + 1, 0.0
                 senders[slot], after[slot] = maker, max(after[slot], tail[link])
         line.pending_count[point] = pending
+        line.notes[WORK] += pending * stride // 8
     line.notes[TAILS_FROM] = min(line.notes[TAILS_FROM], to)
 
 
@@ -193,6 +196,7 @@ def restart(g: GraphArrays, t: Tables, w: Walk, line: Timeline) -> float:
 def span_of_move(g: GraphArrays, w: Walk, line: Timeline) -> tuple[int, int]:
     """The positions whose stages or transfers the walk's last move may change."""
     first, end = (w.notes[FIRST], w.notes[END]) if w.notes[END] else (len(w.order), 0)
+    line.notes[WORK] += 10 + 2 * w.notes[MOVED] + max(0, end - first)
     for i in range(w.notes[MOVED]):
         op = w.moved[i]
         first, end = min(first, w.position[op]), max(end, w.position[op] + 1)
