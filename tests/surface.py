@@ -66,8 +66,8 @@ def current():
 def json_keys(words):
     """The pinned keys of a command's --json. The `cli` fixture checks them on every use."""
     lines = [line.split() for line in pinned() if line.startswith("json ")]
-    for length in (2, 1):
-        if keys := {line[-1] for line in lines if line[1:-1] == words[:length]}:
+    for command in (words[:2], [words[0], *{"--records"}.intersection(words)]):
+        if keys := {line[-1] for line in lines if line[1:-1] == command}:
             return keys
     return set()
 
