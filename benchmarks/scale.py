@@ -46,7 +46,8 @@ def steps(kind, ops, folder):
     path = Path(folder, f"{ops}.txt")
     write_profile(pl.load_graph(f"family:{kind}/test/0/{ops}"), path)
     problem = pl.Problem(pl.load_graph(path), CLUSTER)
-    plan = pl.place(problem, "heft")
+    # Cut at almost every op at both sizes: time follows the number of stages, which a placer's plans vary.
+    plan = pl.plan_from(problem, np.random.default_rng(0).integers(len(CLUSTER), size=len(problem.graph)))
     return {
         "import": lambda: pl.load_graph(path).arrays,
         "features": lambda: structural_features(coarsen(problem.graph, "none")),

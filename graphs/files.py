@@ -40,9 +40,9 @@ def decode(raw: bytes, errors: str = "strict") -> str:
 def read_text(path: PathLike) -> str:
     with naming(path):
         with open(path, "rb") as file:
-            too_large = os.fstat(file.fileno()).st_size > MAX_TEXT_BYTES
-            raw = b"" if too_large else file.read(MAX_TEXT_BYTES + 1)
-        if too_large or len(raw) > MAX_TEXT_BYTES:
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            raw = b"" if size > MAX_TEXT_BYTES else file.read(size or MAX_TEXT_BYTES + 1)
+        if max(size, len(raw)) > MAX_TEXT_BYTES:
             raise InputError(f"the file is over the limit of {MAX_TEXT_BYTES // 2**20} MiB for text")
         try:
             text = decode(raw)

@@ -19,7 +19,8 @@ def parameters(name, function):
     for position, parameter in enumerate(inspect.signature(function).parameters.values()):
         where = position if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD else parameter.kind.name.lower()
         need = "required" if parameter.default is parameter.empty else "optional"
-        yield f"argument {name} {parameter.name} {where} {need}"
+        if not parameter.name.startswith("_"):
+            yield f"argument {name} {parameter.name} {where} {need}"
 
 
 def python_names():

@@ -1,8 +1,9 @@
 """The full prediction for one plan, with the limits that it breaks in words."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -37,11 +38,16 @@ class Schedule:
     seconds: float  # whichever of the two is the problem's objective
     starts: np.ndarray  # (stages,)
     ends: np.ndarray  # (stages,)
-    transfers: tuple[Transfer, ...]  # over links; copies through the host are part of their stage
     peak_memory: Mapping[str, int]  # by device, without its reserve
     op_memory: np.ndarray  # (ops,) in plan order: what the op's device holds while it runs
     excess_bytes: int
     violations: tuple[str, ...]  # the hard limits that the plan breaks
+    _list_transfers: Callable[[], tuple[Transfer, ...]] = field(repr=False)
+
+    @cached_property
+    def transfers(self) -> tuple[Transfer, ...]:
+        """Those over links. Made on first use, since listing them takes longer than simulating."""
+        return self._list_transfers()
 
     @property
     def feasible(self) -> bool:
@@ -64,11 +70,11 @@ def simulate(problem: Problem, plan: Plan) -> Schedule:
         seconds=period if t.throughput else latency,
         starts=state.start[:count],
         ends=state.end[:count],
-        transfers=_transfers(problem, state, device),
         peak_memory=dict(zip(problem.cluster.names, map(int, state.peak), strict=True)),
         op_memory=state.live + state.resident[device[state.ops]],
         excess_bytes=int(np.ceil(excess)),
         violations=tuple(_violations(problem, plan, state, device)),
+        _list_transfers=partial(_transfers, problem, state, device),
     )
 
 
