@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from placement.envs.cluster import Cluster
 from placement.envs.cluster_file import cluster_from_tables, cluster_to_tables
 from placement.graphs.errors import InputError, some
@@ -54,27 +56,26 @@ class Plan:
         Raises InputError if it is for another model or goes against the data flow.
         """
         self.check_model(graph)
-        stage_of = {op: number for number, stage in enumerate(self.stages) for op in stage.ops}
-        turn = {op: number for number, op in enumerate(stage_of)}
-        shuffled = set()
-        for parent, child in graph.arrays.edges.T.tolist():
-            maker, reader = graph.ops[parent].name, graph.ops[child].name
-            if stage_of[maker] > stage_of[reader]:
-                raise InputError(
-                    f"the plan goes against the data flow: {reader!r} in stage {stage_of[reader] + 1} "
-                    f"reads {maker!r} of stage {stage_of[maker] + 1}"
-                )
-            if turn[maker] > turn[reader]:
-                shuffled.add(stage_of[maker])
-        spelling = {name: cluster.device(name).name for name in {stage.device for stage in self.stages}}
-        stages = [
-            Stage(
-                spelling[stage.device],
-                tuple(sorted(stage.ops, key=graph.position.__getitem__)) if number in shuffled else stage.ops,
+        turn = np.argsort([graph.position[op] for stage in self.stages for op in stage.ops])
+        stage_of = np.repeat(np.arange(len(self.stages)), [len(stage.ops) for stage in self.stages])[turn]
+        parents, children = graph.arrays.edges
+        if len(backwards := np.flatnonzero(stage_of[parents] > stage_of[children])):
+            maker, reader = parents[backwards[0]], children[backwards[0]]
+            raise InputError(
+                f"the plan goes against the data flow: {graph.ops[reader].name!r} in stage "
+                f"{stage_of[reader] + 1} reads {graph.ops[maker].name!r} of stage {stage_of[maker] + 1}"
             )
-            for number, stage in enumerate(self.stages)
-            if stage.ops
-        ]
+        shuffled = set(stage_of[parents[turn[parents] > turn[children]]].tolist())
+        spelling = {name: cluster.device(name).name for name in {stage.device for stage in self.stages}}
+
+        def tidied(number: int, stage: Stage) -> Stage:
+            if number in shuffled:
+                return Stage(spelling[stage.device], tuple(sorted(stage.ops, key=graph.position.__getitem__)))
+            return (
+                stage if spelling[stage.device] == stage.device else Stage(spelling[stage.device], stage.ops)
+            )
+
+        stages = [tidied(number, stage) for number, stage in enumerate(self.stages) if stage.ops]
         return replace(self, stages=stages)
 
     def check_model(self, graph: Graph) -> None:
