@@ -1,7 +1,6 @@
 """Clusters to and from the tables of a TOML file. Saved plans hold the same tables as JSON."""
 
 import math
-import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from placement.envs.cluster import Cluster, Device, Link, Rule
 from placement.envs.units import parse_quantity, write_quantity
 from placement.graphs.errors import InputError, unknown
-from placement.graphs.files import PathLike, naming, read_text
+from placement.graphs.files import PathLike, naming, read_toml
 
 Reader = Callable[[Any, str], Any]
 
@@ -169,9 +168,4 @@ def cluster_to_tables(cluster: Cluster) -> dict[str, Any]:
 def load_cluster(path: PathLike) -> Cluster:
     """Read a cluster from a TOML file."""
     with naming(path):
-        text = read_text(path)
-        try:
-            tables = tomllib.loads(text)
-        except ValueError as error:
-            raise InputError(f"not valid TOML: {error}") from None
-        return cluster_from_tables(tables)
+        return cluster_from_tables(read_toml(path))

@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 import secrets
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -63,6 +64,15 @@ def read_json(path: PathLike) -> dict[str, Any]:
         if not isinstance(document, dict):
             raise InputError("expected a JSON object")
         return document
+
+
+def read_toml(path: PathLike) -> dict[str, Any]:
+    text = read_text(path)
+    with naming(path):
+        try:
+            return tomllib.loads(text)
+        except ValueError as error:
+            raise InputError(f"not valid TOML: {error}") from None
 
 
 def check_version(found: object, supported: int, kind: str) -> None:

@@ -1,7 +1,5 @@
 """The policy network: features, encoder, grouper and head."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -54,14 +52,3 @@ class Network(nn.Module):
             start = np.broadcast_to(instance.nodes.home, grouping.leader.shape)
         devices = self.head(Scene(instance, inputs, z, encode, grouping, start, rng))
         return Samples(grouping.spread(devices.option), grouping.leader, start, (*grouping.choices, devices))
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """These tensors are too small to gain from more, and results then do not depend on the core count."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)

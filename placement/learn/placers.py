@@ -10,9 +10,10 @@ from placement.envs.gym.scoring import Trials, simulate_placements
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
 from placement.envs.simulator import plan_from
+from placement.envs.threads import one_thread
 from placement.learn.instance import Instance
 from placement.learn.learner import Learner
-from placement.learn.network import Network, one_thread
+from placement.learn.network import Network
 from placement.learn.settings import PRESETS
 from placement.placers.list_scheduling import repair
 

@@ -10,12 +10,13 @@ import torch
 from placement.budget import Budget
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
+from placement.envs.threads import one_thread
 from placement.graphs.errors import InputError
 from placement.graphs.files import PathLike
 from placement.learn.choices import to_numpy
 from placement.learn.encoders import EncoderType
 from placement.learn.instance import Instance
-from placement.learn.network import Network, one_thread
+from placement.learn.network import Network
 from placement.learn.placers import best_that_fits, score_within
 from placement.learn.settings import find_settings
 from placement.policy_file import PolicyFile

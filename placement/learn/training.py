@@ -14,6 +14,7 @@ import torch
 from placement.budget import Budget
 from placement.envs.gym.scoring import Scorer, Timer
 from placement.envs.problem import Problem
+from placement.envs.threads import one_thread
 from placement.graphs import progress
 from placement.graphs.errors import InputError, unknown
 from placement.graphs.files import PathLike, check_writable
@@ -21,7 +22,7 @@ from placement.learn.checkpoint import Position, digest, load_checkpoint, save_c
 from placement.learn.curves import Curves
 from placement.learn.instance import Instance
 from placement.learn.learner import Learner, Update
-from placement.learn.network import Network, one_thread
+from placement.learn.network import Network
 from placement.learn.placers import share_spent
 from placement.learn.policy import Policy
 from placement.learn.settings import find_settings

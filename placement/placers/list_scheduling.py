@@ -6,9 +6,7 @@ from placement.budget import Budget
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
 from placement.placers.greedy import EARLIEST_START, FILL_IN_TURN, NO_WISH, Placed, place_greedily
-from placement.placers.orders import block_order, ranks, upward_order
-
-__all__ = ["cpop", "etf", "heft", "repair", "upward_order"]
+from placement.placers.orders import block_order, ranks
 
 
 def heft(problem: Problem, budget: Budget) -> Plan:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from placement.envs.threads import one_thread
 from placement.graphs.errors import InputError
 from placement.graphs.files import PathLike, check_writable, write_atomically
 from placement.rank.configs import ConfigGraph
 from placement.rank.corpus import Data, read, sources_of
 from placement.rank.dataset import kaggle_id
-from placement.rank.descent import one_thread
 from placement.rank.settings import MAX_BYTES, Settings
 from placement.rank.table import OptionTable
 

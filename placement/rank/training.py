@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from placement.envs.threads import one_thread
 from placement.graphs import progress
 from placement.graphs.errors import InputError, unknown
 from placement.rank.corpus import Corpus, Data
-from placement.rank.descent import Descent, one_thread, seeded
+from placement.rank.descent import Descent, seeded
 from placement.rank.ranker import Ranker
 from placement.rank.settings import MAX_BYTES, MEMORY_BYTES, Settings
 from placement.rank.table import fit_table

@@ -3,7 +3,6 @@
 import itertools
 import math
 import random
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 from placement.envs.tuned.identity import digest
 from placement.envs.tuned.store import FlagValue, Settings
 from placement.graphs.errors import InputError, unknown
-from placement.graphs.files import PathLike, naming, read_text
+from placement.graphs.files import PathLike, naming, read_toml
 
 PLATFORMS = ("cpu", "gpu", "tpu")
 BUILT_IN = Path(__file__).with_name("spaces.toml")
@@ -35,12 +34,8 @@ class FlagFile:
 
 
 def read_flag_file(path: PathLike) -> FlagFile:
-    text = read_text(path)
+    document = read_toml(path)
     with naming(path):
-        try:
-            document = tomllib.loads(text)
-        except ValueError as error:
-            raise InputError(f"not valid TOML: {error}") from None
         builtin = document.pop("builtin", True)
         if not isinstance(builtin, bool):
             raise InputError(f"builtin is true or false, not {builtin!r}")

@@ -11,6 +11,7 @@ import torch
 
 import placement as pl
 from placement.envs.gym.scoring import Scorer
+from placement.envs.threads import one_thread
 from placement.graphs.features import FEATURES
 from placement.learn import credit
 from placement.learn.choices import Choices
@@ -20,7 +21,7 @@ from placement.learn.grouping import group
 from placement.learn.heads import HEADS
 from placement.learn.instance import COST_COLUMNS, Instance
 from placement.learn.learner import Learner
-from placement.learn.network import Network, one_thread
+from placement.learn.network import Network
 from placement.learn.settings import find_settings
 from placement.learn.structure import Structure
 from tests.builders import MB, MS, chain, diamond, graph_of, random_graph, two_devices
