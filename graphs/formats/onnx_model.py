@@ -17,7 +17,7 @@ from placement.graphs.formats.onnx_data import copy_of, embed, loadable, move_we
 from placement.graphs.formats.onnx_infer import header, openvino_ranks
 from placement.graphs.formats.onnx_shapes import over_ranges, sized
 from placement.graphs.formats.onnx_values import Value
-from placement.graphs.formats.onnx_walk import reads, stored_tensors
+from placement.graphs.formats.onnx_walk import STANDARD_DOMAINS, reads, stored_tensors
 from placement.graphs.formats.scratch import Scratch
 
 _MOVING = threading.Lock()
@@ -39,17 +39,18 @@ class OnnxModel:
     ) -> None:
         """`folder` holds external weights. Those of a `parent` are already in its scratch folder."""
         self.folder, self.declared = folder, reading.declared
-        self._reading, self._values = reading, reading.values
+        self._reading, self.values = reading, reading.values
         self._position = {name: index for index, name in enumerate(reading.order)}
         self._scratch: Scratch | None = parent._scratch if parent else None
         self._is_ready = parent is not None
+        self.opset = max((x.version for x in proto.opset_import if x.domain in STANDARD_DOMAINS), default=0)
         self._adopt(proto)
 
     def _adopt(self, proto: onnx.ModelProto) -> None:
         self._proto = proto
         nodes = {node.name: node for node in proto.graph.node}
-        self._nodes = [nodes[name] for name in self._position]
-        self._maker = {made: index for index, node in enumerate(self._nodes) for made in node.output}
+        self.nodes = [nodes[name] for name in self._position]
+        self._maker = {made: index for index, node in enumerate(self.nodes) for made in node.output}
         self._dense = {tensor.name: tensor for tensor in proto.graph.initializer}
         self._sparse = {sparse.values.name: sparse for sparse in proto.graph.sparse_initializer}
 
@@ -86,21 +87,21 @@ class OnnxModel:
         self._get_ready()
         model = copy_of(self._proto)
         model.graph.ClearField("node")
-        model.graph.node.extend(self._nodes)
+        model.graph.node.extend(self.nodes)
         model.graph.input.extend(self._declare(name) for name in self._reading.optional)
         return model
 
     def whole(self, inputs: Sequence[str], outputs: Sequence[str], any_size: bool = False) -> onnx.ModelProto:
         """Every node of the file, shape arithmetic included, so that it can check the pieces."""
         self._get_ready()
-        used = dict.fromkeys(name for node in self._nodes for name in reads(node))
-        model = self._assemble(self._nodes, [name for name in used if name not in inputs])
+        used = dict.fromkeys(name for node in self.nodes for name in reads(node))
+        model = self._assemble(self.nodes, [name for name in used if name not in inputs])
         if not (self._reading.dims and (any_size or ranges_in(self._reading.dims))):
             return self._with_ends(model, inputs, outputs)
         declared = {value.name: value for value in self._proto.graph.input} if any_size else {}
         model.graph.input.extend(declared.get(name) or self._declare(name) for name in inputs)
         for name in outputs:
-            value = self._values[name]
+            value = self.values[name]
             rank = None if value.dims is None else [None] * len(value.dims)
             kind = helper.make_tensor_type_proto(value.element, rank) if value.is_tensor else value.type
             model.graph.output.add(name=name, type=kind)
@@ -110,8 +111,8 @@ class OnnxModel:
         """The ops, with the constants that they read and the nodes that prepare those."""
         self._get_ready()
         chosen = {self._position[op] for op in ops}
-        seen = {*inputs, *(made for index in chosen for made in self._nodes[index].output)}
-        wanted = [name for index in sorted(chosen) for name in reads(self._nodes[index])]
+        seen = {*inputs, *(made for index in chosen for made in self.nodes[index].output)}
+        wanted = [name for index in sorted(chosen) for name in reads(self.nodes[index])]
         stored = []
         for name in wanted:
             if name in seen:
@@ -121,8 +122,8 @@ class OnnxModel:
                 stored.append(name)
             elif (index := self._maker[name]) not in chosen:
                 chosen.add(index)
-                wanted += reads(self._nodes[index])
-        model = self._assemble([self._nodes[i] for i in sorted(chosen)], stored, measured=True)
+                wanted += reads(self.nodes[index])
+        model = self._assemble([self.nodes[i] for i in sorted(chosen)], stored, measured=True)
         for given in self._with_ends(model, inputs, outputs).graph.input:
             tensor = given.type.tensor_type
             if tensor.elem_type and not tensor.HasField("shape") and given.name in self._ranks:
@@ -141,8 +142,8 @@ class OnnxModel:
             return openvino_ranks(source)
 
     def _is_known_shape(self, name: str) -> bool:
-        kind = self._nodes[self._maker[name]].op_type
-        return kind in ("Shape", "Size") and self._values[name].data is not None
+        kind = self.nodes[self._maker[name]].op_type
+        return kind in ("Shape", "Size") and self.values[name].data is not None
 
     def _assemble(
         self, nodes: Iterable[onnx.NodeProto], stored: Iterable[str], measured: bool = False
@@ -156,7 +157,7 @@ class OnnxModel:
                 graph.initializer.add().CopyFrom(self._dense[name])
             elif name in self._sparse:
                 graph.sparse_initializer.add().CopyFrom(self._sparse[name])
-            elif measured and (shape := self._values[name].data) is not None:
+            elif measured and (shape := self.values[name].data) is not None:
                 graph.initializer.append(numpy_helper.from_array(shape, name))
         return model
 
@@ -169,11 +170,11 @@ class OnnxModel:
 
     def _declare(self, name: str) -> onnx.ValueInfoProto:
         """With a type that holds throughout the ranges."""
-        dims, kind = self._reading.dims, self._values[name].type
+        dims, kind = self._reading.dims, self.values[name].type
         if ranges_in(dims) and name in self.declared:
             fixed = {dim: size for dim, size in dims.items() if isinstance(size, int)}
             kind = sized(
-                helper.make_tensor_type_proto(self._values[name].element, self.declared[name]), fixed
+                helper.make_tensor_type_proto(self.values[name].element, self.declared[name]), fixed
             )
         elif ranges_in(dims) and name not in self._dense:
             kind = self._ranged_values[name].type
@@ -181,4 +182,4 @@ class OnnxModel:
 
     @cached_property
     def _ranged_values(self) -> Mapping[str, Value]:
-        return over_ranges(self._proto, self._nodes, self.folder, self._reading.dims, self._values)
+        return over_ranges(self._proto, self.nodes, self.folder, self._reading.dims, self.values)
