@@ -13,6 +13,7 @@ import numpy as np
 
 from placement.envs.cluster import Cluster
 from placement.envs.cluster_file import cluster_from_tables, cluster_to_tables
+from placement.envs.plan_results import PARTS, read_results, results_to_save, tied, untied
 from placement.graphs.errors import InputError, some, unknown
 from placement.graphs.files import PathLike, check_version, naming, read_json, write_atomically
 from placement.graphs.formats.dims import Range, Sizes, check_sizes, ranges_in
@@ -71,7 +72,8 @@ class Plan:
     objective: str = field(default="latency", compare=False, repr=False)
     method: str | None = field(default=None, compare=False)
     seed: int | None = field(default=None, compare=False, repr=False)
-    results: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # JSON values
+    # JSON values. A copy of the plan that differs in one of the PARTS does not get them.
+    results: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     # The first of these that holds a request's sizes runs in place of the stages.
     fallbacks: Sequence[Fallback] = field(default=(), repr=False)
     # JSON values. The stages name the ops of the model after these.
@@ -81,6 +83,10 @@ class Plan:
         object.__setattr__(self, "stages", tuple(self.stages))
         object.__setattr__(self, "fallbacks", tuple(self.fallbacks))
         object.__setattr__(self, "rewrites", _as_json(self.rewrites))
+        if self.results:
+            parts = {part: getattr(self, part) for part in PARTS}
+            parts |= {"shapes": check_sizes(self.shapes), "rewrites": _as_json(self.rewrites)}  # copies
+            object.__setattr__(self, "results", tied(self.results, parts))
 
     @property
     def devices(self) -> dict[str, str]:
@@ -126,7 +132,7 @@ class Plan:
         fallbacks = [replace(each, device=cluster.device(each.device).name) for each in self.fallbacks]
         for name in (name for each in fallbacks for name in each.sizes if name not in graph.source.dims):
             raise InputError("in the plan's fallbacks, " + unknown("dimension", name, graph.source.dims))
-        return replace(self, stages=stages, fallbacks=fallbacks)
+        return replace(self, stages=stages, fallbacks=fallbacks, results=untied(self.results))
 
     def check_model(self, graph: Graph) -> None:
         graph = self.graph_for(graph)
@@ -153,7 +159,7 @@ class Plan:
         added = {
             key: value for key, value in (("rewrites", self.rewrites), ("fallbacks", fallbacks)) if value
         }
-        facts = {
+        facts: dict[str, Any] = {
             "version": VERSION if added or ranges_in(self.shapes) else 1,
             "method": self.method,
             "seed": self.seed,
@@ -162,12 +168,13 @@ class Plan:
             "shapes": dict(self.shapes),
             **added,
             "cluster": None if self.cluster is None else cluster_to_tables(self.cluster),
-            "results": dict(self.results),
-            "digests": dict(self.digests),
         }
+        stages = [{"device": stage.device, "ops": stage.ops} for stage in self.stages]
+        facts["results"] = results_to_save(self.results, facts | {"stages": stages})
+        facts["digests"] = dict(self.digests)
         lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in facts.items()]
-        stages = ",\n".join(f"    {json.dumps({'device': s.device, 'ops': s.ops})}" for s in self.stages)
-        lines.insert(-1, f'  "stages": [\n{stages}\n  ]')  # a line a stage, so that it reads and diffs well
+        listed = ",\n".join(f"    {json.dumps(stage)}" for stage in stages)
+        lines.insert(-1, f'  "stages": [\n{listed}\n  ]')  # a line a stage, so that it reads and diffs well
         write_atomically(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
@@ -194,7 +201,8 @@ def load_plan(path: PathLike) -> Plan:
             facts["cluster"] = cluster_from_tables(facts["cluster"])
         if not isinstance(document.get("stages"), list):
             raise InputError("a plan needs a list of 'stages'")
-        return Plan(list(_read_stages(document["stages"])), **facts)
+        stages = list(_read_stages(document["stages"]))
+        return Plan(stages, **facts | {"results": read_results(document)})
 
 
 def _check_keys(entry: Mapping[str, Any], known: Sequence[str]) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from placement.budget import Budget, Placer
 from placement.envs.plan import Plan
+from placement.envs.plan_results import SETTINGS
 from placement.envs.problem import Problem
 from placement.envs.serving import Prediction, device_numbers, predict, serving_costs
 from placement.envs.simulator import plan_from
@@ -21,7 +22,6 @@ from placement.graphs.formats.language.precision import FLOATS, PACKED_BYTES, WE
 from placement.graphs.text import format_bytes
 from placement.placers.layers import FINALISTS, LayerSearch
 
-SETTINGS = "language_model"  # the key of a plan's results that holds the options it was made with
 TRIALS_FOR_ADVICE = 300
 # A plan this close to the fastest, and no slower than filling in order, wins if it answers much sooner.
 CLOSE, MUCH_SOONER = 0.01, 0.75

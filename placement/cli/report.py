@@ -45,15 +45,17 @@ def run(args: argparse.Namespace) -> int:
     problem, plan = load_problem_and_plan(args)
     if isinstance(problem.graph, LanguageGraph):
         problem = problem_of_plan(problem, plan)
+    plan = timings.on_problem(problem, plan)
     schedule = simulate(problem, plan)
     if schedule.latency == float("inf"):
         raise InfeasibleError(f"the plan cannot run: {'; '.join(schedule.violations)}")
     timed = timings.measure(problem, plan) if args.measure else timings.stored(problem, plan)
     progress.report("drawing the report")
     timeline = Timeline(problem, schedule)
-    write_atomically(args.output, page.render(timeline, timed))
-    if args.trace:
-        write_atomically(args.trace, trace.perfetto_trace(timeline))
+    # Both are drawn before either is written, so that Ctrl-C does not leave a page beside another's trace.
+    drawn = [page.render(timeline, timed), *([trace.perfetto_trace(timeline)] if args.trace else [])]
+    for output, content in zip(outputs, drawn, strict=True):
+        write_atomically(output, content)
     sentence, remarked = verdict.verdict(timeline, timed), remarks.remarks(timeline, timed)
     if args.json:
         figures = {"predicted_seconds": schedule.seconds, "measured_seconds": timed.plan}

@@ -1,5 +1,8 @@
 """What a reader should know before trusting a plan's figures, and what to do about it."""
 
+from collections.abc import Iterator
+
+from placement.envs.plan_results import edits_of
 from placement.graphs.text import format_seconds
 from placement.report.timeline import Timeline
 from placement.report.timings import Timings
@@ -9,6 +12,29 @@ FAR_OFF = 1.5  # measured over predicted time, or its inverse
 
 
 def remarks(timeline: Timeline, timings: Timings) -> list[str]:
+    return [*_on_stored_results(timeline, timings), *_on_the_prediction(timeline, timings)]
+
+
+def _on_stored_results(timeline: Timeline, timings: Timings) -> Iterator[str]:
+    results, problem = timeline.schedule.plan.results, timeline.problem
+    can_run = problem.cluster.is_real and problem.graph.source.model is not None
+    advice = " Give `--measure` to time it." if can_run and not timings.is_fresh else ""
+    shows_stored = "policy" in results or (timings.plan is not None and not timings.is_fresh)
+    if edits := edits_of(results):
+        yield (
+            f"This plan differs in its {' and '.join(edits)} from the one that `place` made, so that one's "
+            f"results are left out.{advice}"
+        )
+    elif shows_stored and not getattr(results, "is_certain", True):
+        yield (
+            "The file does not record which plan its stored results were taken on. They hold only if it "
+            f"has not been edited, which cannot be told from it.{advice}"
+        )
+    if can_run and results.get("outputs_match") is not True:
+        yield "This plan records no check of its outputs against the model's. `placement run` makes one."
+
+
+def _on_the_prediction(timeline: Timeline, timings: Timings) -> list[str]:
     if (
         timings.by_size
         and timeline.schedule.plan.fallbacks

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeGuard
 
+from placement.envs.cluster_file import cluster_to_tables
 from placement.envs.executors import unsplit_plan
 from placement.envs.measure.stopwatch import Stopwatch
 from placement.envs.plan import Plan
@@ -35,6 +36,7 @@ class Timings:
     unsplit: Mapping[str, float] = field(default_factory=dict)  # by device
     split_speedups: tuple[float, ...] = ()  # of the split plans that were tried, over the best unsplit one
     when: str = "Nothing was measured."
+    is_fresh: bool = False  # taken for this report
     notes: tuple[str, ...] = ()
     by_size: tuple[Comparison, ...] = ()  # across a range; `plan` is the last of them
     busy: Comparison | None = None  # while another program used a core
@@ -45,11 +47,18 @@ def _is_time(value: Any) -> TypeGuard[float]:
     return isinstance(value, float) and 0 < value < math.inf
 
 
+def on_problem(problem: Problem, plan: Plan) -> Plan:
+    """The plan with the problem's cluster, sizes and objective. If one of them is new, it has no results."""
+    # As tables, since a cluster from a plan file may differ in form from the same one read from TOML.
+    is_same = plan.cluster and cluster_to_tables(plan.cluster) == cluster_to_tables(problem.cluster)
+    cluster = plan.cluster if is_same else problem.cluster
+    return replace(plan, cluster=cluster, shapes=problem.graph.source.dims, objective=problem.objective)
+
+
 def stored(problem: Problem, plan: Plan) -> Timings:
-    """Nothing, if the plan was measured on other devices or for another objective."""
+    """Those in the results of a plan from `on_problem`."""
     results, cluster = plan.results, problem.cluster
-    same = plan.cluster is not None and plan.cluster.devices == cluster.devices
-    if not (same and plan.objective == problem.objective and _is_time(results.get("measured_seconds"))):
+    if not _is_time(results.get("measured_seconds")):
         return Timings()
     baseline, seconds = results.get("baseline"), results.get("baseline_measured_seconds")
     unsplit = {baseline: seconds} if baseline in cluster.names and _is_time(seconds) else {}
@@ -60,9 +69,9 @@ def stored(problem: Problem, plan: Plan) -> Timings:
         unsplit,
         _split_speedups(problem, results.get("trials")),
         "Measured in one run, when the plan was made.",
-        tuple(map(str, notes)),
-        tuple(filter(None, map(_comparison, sizes))),
-        _comparison(results, "busy_"),
+        notes=tuple(map(str, notes)),
+        by_size=tuple(filter(None, map(_comparison, sizes))),
+        busy=_comparison(results, "busy_"),
     )
 
 
@@ -98,4 +107,4 @@ def measure(problem: Problem, plan: Plan) -> Timings:
     if not own.ok:
         raise PlacementError(f"the plan failed to run: {own.error}")
     unsplit = {o.stages[0].device: t.seconds for o, t in zip(options, others, strict=True) if t.ok}
-    return Timings(own.seconds, unsplit, when="Measured for this report, in one run.")
+    return Timings(own.seconds, unsplit, when="Measured for this report, in one run.", is_fresh=True)

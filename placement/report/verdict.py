@@ -9,6 +9,7 @@ import numpy as np
 from placement.envs.costs.estimate import estimate_range
 from placement.envs.costs.sharded import original_of
 from placement.envs.executors.backends import unsplit_plan
+from placement.envs.plan_results import edits_of
 from placement.envs.simulator import simulate
 from placement.graphs.text import format_seconds
 from placement.placers.bounds import lower_bound
@@ -136,7 +137,7 @@ def _why_whole(timeline: Timeline, timings: Timings) -> str:
         cause = "devices take turns" if problem.tables.sequential else "its ops mostly wait for one another"
         gain = f"at most {room - 1:.0%}" if room > 1.005 else "nothing"
         return f"{cause}, so a split is predicted to gain {gain}"
-    if schedule.plan.method in (None, "single"):
+    if schedule.plan.method in (None, "single") or edits_of(schedule.plan.results):
         return f"no split was searched for, though the predicted bound leaves room for up to {room:.2f}x"
     return (
         "no split that was tried overlapped enough work to pay for its launches, transfers and slower devices"

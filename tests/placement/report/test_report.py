@@ -105,7 +105,8 @@ def test_stored_timings_hold_only_for_the_devices_that_gave_them():
     plan = replace(OVERLAPPED, cluster=two_devices(), results=results)
     found = timings.stored(pl.Problem(diamond(), two_devices()), plan)
     assert (found.plan, found.unsplit) == (0.01, {"A": 0.02})
-    assert timings.stored(pl.Problem(diamond(), two_devices(memory=MB)), plan) == Timings()
+    other = pl.Problem(diamond(), two_devices(memory=MB))
+    assert timings.stored(other, timings.on_problem(other, plan)) == Timings()
 
 
 def test_the_baseline_is_of_the_plans_own_run_though_an_earlier_run_was_faster():
