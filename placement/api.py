@@ -88,6 +88,7 @@ def place_with(
         # If the plan mixes runtimes that disagree, its replacement gets the whole budget again.
         fresh = PlacerRuns(placer, name, budget, seconds, seed, repeats=False)
         plan = on_agreeing_runtimes(problem, plan, fresh)
+        search.interrupted = fresh.interrupted
     if measure is False:
         plan = _with_warning_of_loss(problem, plan)
     return _with_results(problem, plan, search)
@@ -153,6 +154,8 @@ def _with_results(problem: Problem, plan: Plan, search: PlacerRuns) -> Plan:
         **(language.results(problem, plan) if isinstance(problem.graph, LanguageGraph) else {}),
         "interrupted": search.interrupted or plan.results.get("interrupted", False),
     }
+    if problem.cluster.is_real and problem.graph.source.model is not None:
+        results.setdefault("outputs_match", None)
     used = {problem.cluster.index(name) for name in {stage.device for stage in plan.stages}}
     if (likely := estimate_range(problem.costs, used, predicted)) is not None:
         results["predicted_range_seconds"] = list(likely)

@@ -140,6 +140,16 @@ def check_not_input(output: str, *inputs: str | None) -> None:
             raise InputError(f"{output}: is an input of this command; choose another name for the output")
 
 
+def holds_data(output: str) -> bool:
+    return os.path.isfile(output) and os.path.getsize(output) > 0
+
+
+def set_aside(output: str) -> str:
+    """Where work that Ctrl-C cut short is saved, so that it does not replace an earlier, whole result."""
+    stem, suffix = os.path.splitext(output)
+    return f"{stem}.interrupted{suffix}"
+
+
 def expand_home(args: argparse.Namespace) -> None:
     """A shell leaves the ~ of `--output=~/out` as it is."""
     for key, value in vars(args).items():

@@ -58,9 +58,12 @@ def run(args: argparse.Namespace) -> int:
     measure = False if args.no_measure else None
     proof = {"ray": args.ray, "shards": not args.no_shards, "exclusive": args.exclusive}
     plan = place_with(problem, method, args.budget, args.seconds, args.seed, measure, **proof)
+    if is_set_aside := plan.results["interrupted"] and options.holds_data(args.output):
+        note(f"interrupted: {args.output} stays as it was")
+        args.output = options.set_aside(args.output)
     plan.save(args.output)
     _show(problem_behind(problem, plan), plan, args)
-    return 0
+    return 130 if is_set_aside else 0
 
 
 def _method(args: argparse.Namespace) -> "str | Placer":
@@ -83,7 +86,7 @@ def _show(problem: "Problem", plan: "Plan", args: argparse.Namespace) -> None:
     for remark in plan.results.get("notes", ()):
         note(f"note: {remark}")
     if plan.results["interrupted"]:
-        note("interrupted: the best plan so far is saved")
+        note(f"interrupted: the best plan so far is saved as {args.output}")
     if args.json:
         figures = summary.predicted_figures(problem, plan)
         say_json({"method": plan.method, "plan": args.output, **figures, **plan.results})

@@ -98,7 +98,10 @@ def say_placed(problem: Problem, plan: Plan) -> None:
         _say_gain(
             problem, "measured", results["measured_seconds"], results["baseline_measured_seconds"], unsplit
         )
-    if len(plan.stages) == 1 and len(problem.cluster) > 1 and plan.method != "single":
+    if results.get("outputs_match", True) is None:
+        say("Its outputs have not been compared with the model's.")
+    is_settled = plan.method != "single" and not results["interrupted"]
+    if len(plan.stages) == 1 and len(problem.cluster) > 1 and is_settled:
         say(f"Do not split: no plan found was faster than {plan.stages[0].device} alone.")
 
 
