@@ -14,7 +14,7 @@ from typing import Any
 
 from placement.envs.tuned import internals
 from placement.envs.tuned.identity import fingerprint, target_of
-from placement.envs.tuned.program import Tunable, program_file
+from placement.envs.tuned.program import SIZES_NEED_DATA, Tunable, program_file
 from placement.envs.tuned.store import Entries, Entry, Store
 from placement.envs.tuned.usage import CallCounter, Delivery, Job, Use, job_in
 from placement.graphs.errors import import_extra
@@ -33,23 +33,27 @@ def jit(
     store: PathLike | None = None,
     record: PathLike | None = None,
     sizes: Mapping[str, Sequence[int]] | None = None,
+    keep_data: bool = False,
     **keywords: Any,
 ) -> Any:
     """`jax.jit`, with the settings that `store` holds for each program, this hardware and this compiler.
 
     `record` names a folder for the programs and the time they use. The two default to PLACEMENT_TUNE_STORE
     and PLACEMENT_TUNE_RECORD. `sizes` lists values to try for parameters of the function, such as a chunk
-    size. Other keywords are those of `jax.jit`.
+    size. A record has made-up values in place of constant and closed-over arrays, unless `keep_data` is set.
+    Other keywords are those of `jax.jit`.
     """
     if function is None:
-        return functools.partial(jit, store=store, record=record, sizes=sizes, **keywords)
+        return functools.partial(
+            jit, store=store, record=record, sizes=sizes, keep_data=keep_data, **keywords
+        )
     store = store or os.environ.get(STORE_VARIABLE)
     record = record or os.environ.get(RECORD_VARIABLE)
     tunable = Tunable(function, sizes or {}, keywords)
     jitted = tunable.jitted()
     if store or record:
         job = job_in(Path(record)) if record else None
-        chooser = Chooser(tunable, jitted, Path(store).absolute() if store else None, job)
+        chooser = Chooser(tunable, jitted, Path(store).absolute() if store else None, job, keep_data)
         try:
             jitted = internals.dispatcher(jitted, lambda *call: chooser.choose(*call).jitted)
         except (AttributeError, ImportError, TypeError) as error:
@@ -86,8 +90,11 @@ class Choice:
 class Chooser:
     """Decides, once for each signature, which jitted function serves it."""
 
-    def __init__(self, tunable: Tunable, default: Any, store: Path | None, job: Job | None) -> None:
+    def __init__(
+        self, tunable: Tunable, default: Any, store: Path | None, job: Job | None, keep_data: bool
+    ) -> None:
         self._tunable, self._default, self._store, self._job = tunable, default, store, job
+        self._keep_data = keep_data
         self._choices: weakref.WeakKeyDictionary[Any, Choice] = weakref.WeakKeyDictionary()
         self.programs = 0
 
@@ -139,14 +146,17 @@ class Chooser:
 
     def _capture(self, folder: Path, program: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         try:
-            if self._tunable.sizes or not program_file(folder, program).exists():  # the sizes may be new
-                self._tunable.capture(args, kwargs).save(folder)
+            # An earlier record may lack these sizes, or the data.
+            if self._tunable.sizes or self._keep_data or not program_file(folder, program).exists():
+                capture = self._tunable.capture(args, kwargs)
+                if capture.save(folder, self._keep_data).variants != capture.program.variants:
+                    self._warn("is recorded without some sizes", SIZES_NEED_DATA)
         except Exception as error:
             self._warn("is not recorded", error)
             return False
         return True
 
-    def _warn(self, what: str, error: Exception) -> None:
+    def _warn(self, what: str, error: Exception | str) -> None:
         warnings.warn(f"{self._tunable.name} {what}: {error}", stacklevel=2)
 
 

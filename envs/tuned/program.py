@@ -6,19 +6,21 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import wraps
 from pathlib import Path
 from typing import Any
 
 from placement.envs.tuned.identity import FINGERPRINT, fingerprint, module_text
 from placement.envs.tuned.records import from_json
+from placement.envs.tuned.stablehlo import portable, with_stand_ins
 from placement.envs.tuned.store import FlagValue
 from placement.graphs.errors import InputError, import_extra
 from placement.graphs.files import check_version, naming, read_json, write_atomically
 
 VERSION = 1
 MAX_VARIANTS = 256
+SIZES_NEED_DATA = "sizes that change its constant arrays are kept only with keep_data or --keep-data"
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class RecordedProgram:
     inputs: tuple[Input, ...]
     compiler_options: dict[str, FlagValue]  # the user's own, which the tuner leaves alone
     variants: tuple[Variant, ...]  # the default first
+    has_stand_ins: bool = False  # in place of its constant arrays
 
     @property
     def fingerprint(self) -> str:
@@ -62,13 +65,20 @@ class Capture:
     program: RecordedProgram
     modules: dict[str, bytes]
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, keep_data: bool = False) -> RecordedProgram:
+        """Returns what was written. Only with `keep_data` does that hold the program's constant arrays."""
+        program, modules = self.program, self.modules
+        if not (keep_data or program.has_stand_ins):
+            modules = with_stand_ins(modules)
+            variants = tuple(variant for variant in program.variants if variant.fingerprint in modules)
+            program = replace(program, variants=variants, has_stand_ins=modules != self.modules)
         with naming(folder):
             (folder / "programs").mkdir(parents=True, exist_ok=True)
-        for name, module in self.modules.items():
+        for name, module in modules.items():
             write_atomically(folder / "programs" / f"{name}.stablehlo", module)
-        document = {"version": VERSION, **asdict(self.program)}
-        write_atomically(program_file(folder, self.program.fingerprint), json.dumps(document) + "\n")
+        document = {"version": VERSION, **asdict(program)}
+        write_atomically(program_file(folder, program.fingerprint), json.dumps(document) + "\n")
+        return program
 
 
 def program_file(folder: Path, name: str) -> Path:
@@ -140,7 +150,7 @@ class Tunable:
             raise InputError(f"{self.name} calls back into Python, so it cannot run without its job")
         inputs = _inputs(default)
         variants = [Variant({}, fingerprint(default, self.compiler_options))]
-        modules = {variants[0].fingerprint: _portable(text)}
+        modules = {variants[0].fingerprint: portable(text)}
         for sizes in self._other_sizes():
             try:
                 lowered = self.jitted(sizes).lower(*args, **kwargs)
@@ -149,7 +159,7 @@ class Tunable:
             name = fingerprint(lowered, self.compiler_options)
             if name not in modules and _inputs(lowered) == inputs:
                 variants.append(Variant(sizes, name))
-                modules[name] = _portable(module_text(lowered))
+                modules[name] = portable(module_text(lowered))
         return Capture(RecordedProgram(self.name, inputs, self.compiler_options, tuple(variants)), modules)
 
     def _other_sizes(self) -> list[dict[str, int]]:
@@ -172,13 +182,3 @@ def _inputs(lowered: Any) -> tuple[Input, ...]:
         donated = "tf.aliasing_output" in notes or "jax.buffer_donor" in notes
         inputs.append(Input(tuple(kind.shape), str(kind.element_type), donated))
     return tuple(inputs)
-
-
-def _portable(text: str) -> bytes:
-    from jax.extend.mlir import serialize_portable_artifact
-    from jaxlib.mlir.dialects import stablehlo
-
-    # Older compilers of the last weeks can read it too, and newer ones for years.
-    age = stablehlo.StablehloCompatibilityRequirement.WEEK_4
-    version = stablehlo.get_version_from_compatibility_requirement(age)
-    return bytes(serialize_portable_artifact(text, version, True))

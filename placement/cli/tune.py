@@ -48,6 +48,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--space", metavar="FILE", help="more flags to try, as TOML")
     add("--numerics", action="store_true", help="also try the flags that change numerics")
     add("--again", action="store_true", help="search on although there is a result")
+    add("--keep-data", action="store_true", help="store constant arrays, and a failure's inputs, as they are")
     add("--every", type=number, metavar="S", help="for `recheck`: repeat for ever, S seconds apart")
     add("--timeout", type=number, metavar="S", help="when a compile or a run counts as hung")
     add("--platform", choices=("cpu", "gpu", "tpu"), help="default: JAX's choice, or cpu on Ray")
@@ -106,7 +107,14 @@ def _options(args: argparse.Namespace) -> "TuneOptions":
 
     extension = _extension(args)
     return TuneOptions(
-        args.seconds, args.trials, args.strategy, extension, args.numerics, args.again, args.seed
+        args.seconds,
+        args.trials,
+        args.strategy,
+        extension,
+        args.numerics,
+        args.again,
+        args.seed,
+        args.keep_data,
     )
 
 
@@ -177,7 +185,7 @@ def _recheck_once(args: argparse.Namespace, store: "Store") -> int:
 
     results = []
     with _workers(args) as workers:
-        for result in recheck(workers, store, args.seconds):
+        for result in recheck(workers, store, args.seconds, args.keep_data):
             results.append(result)
             if not args.json:
                 say(f"{result.name} ({result.program[:8]}): {result.action}; {result.reason}")
@@ -217,6 +225,10 @@ def _reproduce(args: argparse.Namespace) -> int:
     workload = workload_of(failure, Path(args.failure).parent)
     with _workers(args, Target(failure.hardware, failure.compiler).platform) as workers:
         (timing,) = TrialRunner(workers, workload).compare([failure.settings], 0)
+    if failure.lacks_data:
+        note(
+            "note: this ran on made-up values; to keep the real ones, tune into a new store with --keep-data"
+        )
     if args.json:
         say_json(
             {

@@ -28,6 +28,7 @@ def autotune(
     numerics: bool = False,
     again: bool = False,
     seed: int = 0,
+    keep_data: bool = False,
     ray: str | None = None,
 ) -> Tuning:
     """Search XLA's settings for a JAX program, and put a confirmed gain in `store` for `placement.jit`.
@@ -36,7 +37,7 @@ def autotune(
     The keywords are the flags of `placement tune`. If this process holds a GPU or TPU, the trials run in it.
     """
     extension = FlagFile() if space is None else read_flag_file(space)
-    options = TuneOptions(seconds, trials, strategy, extension, numerics, again, seed)
+    options = TuneOptions(seconds, trials, strategy, extension, numerics, again, seed, keep_data)
     if not callable(model):
         with TuningWorkers(held_accelerator(), ray=ray) as workers:
             return tune_model(workers, Store(store), model, {}, options)

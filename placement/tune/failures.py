@@ -11,10 +11,10 @@ from typing import Any
 from placement.envs.tuned.identity import FINGERPRINT, Target, digest
 from placement.envs.tuned.program import load_capture
 from placement.envs.tuned.records import from_json
+from placement.envs.tuned.stablehlo import numpy_type
 from placement.envs.tuned.store import CompilerSettings, Store
 from placement.graphs.errors import InputError
 from placement.graphs.files import PathLike, check_version, naming, read_json, write_atomically
-from placement.tune.inputs import numpy_type
 from placement.tune.measuring import Status, Timing
 from placement.tune.workload import Workload
 
@@ -31,7 +31,8 @@ class Failure:
     status: Status
     error: str
     details: str  # the traceback, or the worker's last output
-    example: str  # names the archive of its inputs; empty if they were made up from the shapes
+    example: str  # names the archive of its inputs; empty if they are to be made up from the shapes
+    lacks_data: bool = False  # it failed on inputs or constant arrays that were not kept
 
     def __post_init__(self) -> None:
         for name in filter(None, (self.program, self.example)):
@@ -40,12 +41,15 @@ class Failure:
 
 
 class Failures:
-    """Keeps one program's failures in a folder that can be sent along with a bug report."""
+    """Keeps one program's failures in a folder that can be sent along with a bug report.
 
-    def __init__(self, store: Store, workload: Workload, target: Target) -> None:
-        self._workload, self._target = workload, target
+    Only with `keep_data` does that hold the call's inputs and the program's constant arrays.
+    """
+
+    def __init__(self, store: Store, workload: Workload, target: Target, keep_data: bool = False) -> None:
+        self._workload, self._target, self._keep_data = workload, target, keep_data
         self._folder = store.folder / "failures" / workload.program.fingerprint
-        self._example = ""
+        self._example, self._lacks_data = "", False
         self.paths: list[Path] = []
 
     def keep(self, settings: CompilerSettings, timing: Timing) -> None:
@@ -59,6 +63,7 @@ class Failures:
             timing.error,
             timing.details,
             self._example,
+            self._lacks_data,
         )
         failure = Failure(program.name, program.fingerprint, *what)
         path = self._folder / f"{timing.status}-{digest(settings.key, *self._target)[:8]}.json"
@@ -67,8 +72,10 @@ class Failures:
             self.paths.append(path)
 
     def _save_workload(self) -> None:
-        self._workload.capture.save(self._folder)
-        if self._workload.example is not None:
+        saved = self._workload.capture.save(self._folder, self._keep_data)
+        if not self._keep_data:
+            self._lacks_data = saved != self._workload.program or bool(self._workload.example)
+        elif self._workload.example is not None:
             packed = io.BytesIO()
             with zipfile.ZipFile(packed, "w") as archive:
                 for position, raw in enumerate(self._workload.example):

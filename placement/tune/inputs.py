@@ -1,29 +1,12 @@
 """Values for a program's inputs: the user's example as plain bytes, or made up from the shapes."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from placement.envs.tuned.program import Input
-from placement.graphs.errors import InputError
-
-_NAMES = {"i1": "bool", "bf16": "bfloat16", "complex<f32>": "complex64", "complex<f64>": "complex128"}
-_FAMILIES = {"f": "float", "i": "int", "ui": "uint"}
-
-
-def numpy_type(spelling: str) -> np.dtype:
-    """From StableHLO's name of a type."""
-    import ml_dtypes  # noqa: F401 (teaches NumPy the names of bfloat16 and the narrow types)
-
-    name = _NAMES.get(spelling, "")
-    if not name and (parts := re.fullmatch(r"(f|i|ui)(\d+)(E\w+)?", spelling)):
-        name = _FAMILIES[parts[1]] + parts[2] + (f"_{parts[3].lower()}" if parts[3] else "")
-    try:
-        return np.dtype(name)
-    except TypeError:
-        raise InputError(f"no values can be made for an input of type {spelling!r}") from None
+from placement.envs.tuned.stablehlo import numpy_type
 
 
 def from_bytes(inputs: Sequence[Input], example: Sequence[bytes]) -> list[np.ndarray]:

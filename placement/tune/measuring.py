@@ -13,6 +13,7 @@ from placement.envs.executors.values import compare_outputs
 from placement.envs.measure.timer import MIN_ROUNDS, time_interleaved
 from placement.envs.tuned.identity import Target
 from placement.envs.tuned.program import Input
+from placement.envs.tuned.stablehlo import as_text
 from placement.graphs.errors import PlacementError
 from placement.tune import xla
 from placement.tune.inputs import from_bytes, random_inputs
@@ -55,7 +56,7 @@ class Baseline:
 class _LoadedBaseline:
     def __init__(self, baseline: Baseline) -> None:
         self.baseline = baseline
-        text = xla.module_as_text(baseline.module)
+        text = as_text(baseline.module)
         self._precisions = [name for name in ("f16", "bf16") if f"x{name}>" in text]
         self._precisions.append(MATMUL_PRECISION.get(baseline.target.platform, "f32"))
         if baseline.example is None:

@@ -37,13 +37,15 @@ def due_entries(entries: Entries, target: Target) -> list[Entry]:
     return [entry for entry in {entry.program: entry for entry in here}.values() if entry.status == "active"]
 
 
-def recheck(workers: TuningWorkers, store: Store, seconds: float) -> Iterator[Recheck]:
+def recheck(
+    workers: TuningWorkers, store: Store, seconds: float, keep_data: bool = False
+) -> Iterator[Recheck]:
     """`seconds` is the time for each entry."""
     for entry in due_entries(store.read(), workers.target):
         progress.report(f"rechecking {entry.name}")
         started = time.monotonic()
         try:
-            verdict = _judge(workers, store, entry, seconds)
+            verdict = _judge(workers, store, entry, seconds, keep_data)
         except PlacementError as error:  # no evidence against the entry
             yield Recheck(entry.name, entry.program, "unchecked", str(error))
             continue
@@ -53,10 +55,10 @@ def recheck(workers: TuningWorkers, store: Store, seconds: float) -> Iterator[Re
         yield Recheck(entry.name, entry.program, action, verdict.reason)
 
 
-def _judge(workers: TuningWorkers, store: Store, entry: Entry, seconds: float) -> Verdict:
+def _judge(workers: TuningWorkers, store: Store, entry: Entry, seconds: float, keep_data: bool) -> Verdict:
     deadline = time.monotonic() + seconds
     workload = Workload(load_capture(store.folder, entry.program))
-    runner = TrialRunner(workers, workload, Failures(store, workload, workers.target).keep)
+    runner = TrialRunner(workers, workload, Failures(store, workload, workers.target, keep_data).keep)
     return confirm(runner, entry.settings, seconds, deadline)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from placement.envs.tuned.stablehlo import without_printed_arrays
 from placement.envs.tuned.store import CompilerSettings
 from placement.envs.workers import Outcome
 from placement.graphs.errors import PlacementError
@@ -20,7 +21,8 @@ KEPT_EXECUTABLES = 32
 
 def _failure(outcome: Outcome, step: str) -> Timing:
     assert outcome.status in ("error", "crash", "timeout")
-    return Timing(outcome.status, error=f"while {step}: {outcome.error}", details=outcome.details)
+    error, details = map(without_printed_arrays, (outcome.error, outcome.details))
+    return Timing(outcome.status, error=f"while {step}: {error}", details=details)
 
 
 class TrialRunner:

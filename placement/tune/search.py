@@ -38,6 +38,7 @@ class TuneOptions:
     numerics: bool = False  # also try the flags that change numerics
     again: bool = False  # search on although there is a result
     seed: int = 0
+    keep_data: bool = False  # write constant arrays, and a failure's inputs, to the store's folder
 
     def __post_init__(self) -> None:
         if self.strategy not in STRATEGIES:
@@ -87,7 +88,7 @@ class Search:
         self._started = started
         self._program = program = workload.program
         self._journal = Journal.of(store, program.fingerprint, workers.target)
-        self._failures = Failures(store, workload, workers.target)
+        self._failures = Failures(store, workload, workers.target, options.keep_data)
         flags = flags_for(workers.target.platform, options.space, options.numerics)
         self._flags = {name: values for name, values in flags.items() if name not in program.compiler_options}
         self._variants = [variant.sizes for variant in program.variants]
@@ -212,7 +213,8 @@ class Search:
             if not rival or rival.status == "retired" or rival.evidence.speedup < evidence.speedup:
                 entries[entry.key] = entry
 
-        self._workload.capture.save(self._store.folder)  # first, so that every entry can be rechecked
+        # The program goes first, so that every entry can be rechecked.
+        self._workload.capture.save(self._store.folder, self._options.keep_data)
         self._store.update(put_unless_beaten)
         return self._store.active(program.fingerprint, self._workers.target) or entry
 

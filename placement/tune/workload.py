@@ -8,11 +8,11 @@ import numpy as np
 
 from placement.envs.accelerators import jax_platform
 from placement.envs.tuned import internals
-from placement.envs.tuned.program import Capture, RecordedProgram, Tunable
+from placement.envs.tuned.program import SIZES_NEED_DATA, Capture, RecordedProgram, Tunable
+from placement.envs.tuned.stablehlo import numpy_type
 from placement.envs.tuned.store import CompilerSettings, FlagValue
 from placement.graphs.errors import InputError, PlacementError, import_extra
 from placement.graphs.files import naming
-from placement.tune.inputs import numpy_type
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,8 @@ class Workload:
         """The module to compile for these settings, and all of its flags."""
         variant = self.program.variant(settings.sizes)
         if variant is None:
-            raise InputError(f"{self.program.name} was not recorded with the sizes {settings.sizes}")
+            cause = f"; {SIZES_NEED_DATA}" if self.program.has_stand_ins else ""
+            raise InputError(f"{self.program.name} was not recorded with the sizes {settings.sizes}{cause}")
         return self.capture.modules[variant.fingerprint], {**settings.flags, **self.program.compiler_options}
 
 

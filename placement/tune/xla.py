@@ -54,14 +54,6 @@ def compile_module(target: Target, module: bytes, flags: Mapping[str, FlagValue]
     return bytes(_build(target, module, flags).serialize())
 
 
-def module_as_text(module: bytes) -> str:
-    from jax.extend.mlir import deserialize_portable_artifact
-    from jax.interpreters.mlir import make_ir_context
-
-    with make_ir_context():
-        return str(deserialize_portable_artifact(module))
-
-
 def put(target: Target, values: Sequence[np.ndarray]) -> list[Any]:
     with _jax().enable_x64(True):  # the program has chosen its types already
         return [_jax().device_put(value, _device(target), may_alias=False) for value in values]

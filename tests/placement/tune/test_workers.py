@@ -56,7 +56,7 @@ def test_a_crash_a_hang_and_wrong_numbers_are_kept_and_blame_no_other_candidate(
     workload = capture_call(sized(FAST, WRONG, HUNG), (X,), {})
     fast, wrong, hung = (CompilerSettings(sizes={"rounds": rounds}) for rounds in (FAST, WRONG, HUNG))
     with TuningWorkers(timeout=1000) as workers:
-        failures = Failures(Store(store), workload, workers.target)
+        failures = Failures(Store(store), workload, workers.target, keep_data=True)
         runner = TrialRunner(workers, workload, failures.keep)
         timings = runner.screen([ABORTS, OVERWRITES_INPUTS, wrong, fast], 0)
         assert [timing.status for timing in timings] == ["crash", "wrong", "wrong", "ok"]
