@@ -12,6 +12,7 @@ from placement.graphs.errors import InputError, some, unknown
 MAX_DEVICES = 256
 TRANSFERS = ("links", "host")
 EXECUTIONS = ("concurrent", "sequential")
+PRECISIONS = ("f32", "tf32", "f16", "bf16")
 
 
 class _Unsaid(float):
@@ -48,6 +49,7 @@ class Device:
     flop_rate_int8: float | None = None
     power: float | None = None  # its limit in watts
     link: str | None = None  # the slot that it sits in, such as "PCIe 3.0 x4"
+    precision: str | None = field(default=None, repr=False)  # lets an ONNX or IR model run in a lower one
 
     def __post_init__(self) -> None:
         if not self.name.strip():
@@ -67,6 +69,10 @@ class Device:
                 raise InputError(f"device {self.name!r}: {key} must be 0 or more")
         if self.memory is not None and self.reserve > self.memory:
             raise InputError(f"device {self.name!r}: its reserve is larger than its memory")
+        if self.precision not in (None, *PRECISIONS):
+            raise InputError(f"device {self.name!r}: " + unknown("precision", self.precision, PRECISIONS))
+        if self.precision is not None and self.backend not in ("openvino", "onnxruntime"):
+            raise InputError(f"device {self.name!r}: only openvino and onnxruntime take a precision")
         if any(core < 0 for core in self.cores):
             raise InputError(f"device {self.name!r}: cores are numbered from 0")
         if self.backend is None and self.target is not None:

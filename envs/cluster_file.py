@@ -65,6 +65,7 @@ _DEVICE = {
     "target": _name,
     "cores": _several(_of((int,), "a list of core numbers, such as [0, 1]")),
     "options": _options,
+    "precision": _word,
     "unsupported": _several(_text),
     "max_stages": _whole,
     "parallel": _flag,

@@ -5,7 +5,7 @@ import json
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -17,8 +17,10 @@ from placement.envs.plan_results import PARTS, read_results, results_to_save, ti
 from placement.graphs.errors import InputError, some, unknown
 from placement.graphs.files import PathLike, check_version, naming, read_json, write_atomically
 from placement.graphs.formats.dims import Range, Sizes, check_sizes, ranges_in
+from placement.graphs.formats.pieces import models_of
 from placement.graphs.graph import Graph
 from placement.graphs.rewrites import apply_rewrites
+from placement.graphs.rewrites.model_lists import SEPARATOR
 
 VERSION = 2  # adds ranges, fallbacks and rewrites. A plan with none of them is saved as version 1
 _KINDS = {"fingerprint": str, "method": str, "objective": str, "seed": int, "results": dict}
@@ -40,7 +42,7 @@ class Stage:
 class Fallback:
     """Sizes at which the original model runs unsplit on a device. A dimension left out may have any."""
 
-    device: str
+    device: str  # for several models, it may be one for each: "cpu + ort-cpu"
     sizes: Mapping[str, Range] = field(default_factory=dict, hash=False)
     work: Range | None = None  # bounds on the product of the ranged sizes, each counted as at least 1
 
@@ -49,11 +51,20 @@ class Fallback:
         if self.work is not None:
             object.__setattr__(self, "work", _as_ranges({"work": self.work})["work"])
 
+    def with_devices(self, rename: Callable[[str], str]) -> "Fallback":
+        return replace(self, device=SEPARATOR.join(map(rename, self.device.split(SEPARATOR))))
+
     def holds(self, sizes: Mapping[str, int]) -> bool:
         """`sizes` has those of the ranged dimensions."""
         low, high = self.work or (0, math.inf)
         inside = all(ends[0] <= sizes.get(name, ends[0]) <= ends[1] for name, ends in self.sizes.items())
         return inside and low <= math.prod(max(1, size) for size in sizes.values()) <= high
+
+
+def devices_in(graph: Graph, device: str) -> list[str]:
+    """The one device that all models run on, or one for each."""
+    names = device.split(SEPARATOR)
+    return names if len(names) == len(models_of(graph)) else [device]
 
 
 def _as_ranges(sizes: Sizes) -> dict[str, Range]:
@@ -107,8 +118,9 @@ class Plan:
 
         Raises InputError if it is for another model or goes against the data flow.
         """
+        if (upgraded := self.for_model(graph)) is not self:
+            return upgraded.checked(graph, cluster)
         graph = self.graph_for(graph)
-        self.check_model(graph)
         turn = np.argsort([graph.position[op] for stage in self.stages for op in stage.ops])
         stage_of = np.repeat(np.arange(len(self.stages)), [len(stage.ops) for stage in self.stages])[turn]
         parents, children = graph.arrays.edges
@@ -129,10 +141,46 @@ class Plan:
             )
 
         stages = [tidied(number, stage) for number, stage in enumerate(self.stages) if stage.ops]
-        fallbacks = [replace(each, device=cluster.device(each.device).name) for each in self.fallbacks]
+        fallbacks = [each.with_devices(lambda name: cluster.device(name).name) for each in self.fallbacks]
         for name in (name for each in fallbacks for name in each.sizes if name not in graph.source.dims):
             raise InputError("in the plan's fallbacks, " + unknown("dimension", name, graph.source.dims))
         return replace(self, stages=stages, fallbacks=fallbacks, results=untied(self.results))
+
+    def for_model(self, graph: Graph) -> "Plan":
+        """This plan, or if it was made when several models shared one opset, the same for them as they are.
+
+        Raises InputError if it is for another model.
+        """
+        try:
+            self.check_model(graph)
+            return self
+        except InputError as error:
+            if len(models_of(original := graph.source.original or graph)) == 1:
+                raise
+            from placement.graphs.rewrites.side_by_side import in_one_opset
+
+            try:
+                self.check_model(in_one_opset(original) or original)
+            except InputError:
+                raise error from None
+        graph = self.graph_for(graph)
+        wishes = {op: number for number, stage in enumerate(self.stages) for op in stage.ops}
+        changes = {
+            "fingerprint": graph.fingerprint,
+            "digests": graph.digests,
+            "results": untied(self.results),
+        }
+        return replace(self, stages=self.stages_for(graph, wishes), **changes)  # type: ignore[arg-type]
+
+    def stages_for(self, graph: Graph, wishes: Mapping[str, int]) -> list[Stage]:
+        """Its devices with another graph's ops, each in the stage that it wishes, or as early as it can."""
+        members: list[list[str]] = [[] for _ in self.stages]
+        made_in: dict[str, int] = {}
+        for op in graph.ops:
+            number = max([wishes.get(op.name, 0), *(made_in.get(name, 0) for name in op.inputs)])
+            members[number].append(op.name)
+            made_in |= dict.fromkeys(op.outputs, number)
+        return [Stage(stage.device, tuple(ops)) for stage, ops in zip(self.stages, members, strict=True)]
 
     def check_model(self, graph: Graph) -> None:
         graph = self.graph_for(graph)

@@ -6,7 +6,7 @@ import numpy as np
 
 from placement.envs.cluster import Cluster
 from placement.envs.costs.table import Costs
-from placement.envs.rules import find_allowed, find_groups, find_unmatched
+from placement.envs.rules import find_allowed, find_groups, find_hazards, find_unmatched
 from placement.envs.tables import Tables, assumes_link, build_tables
 from placement.graphs.errors import InputError, some, unknown
 from placement.graphs.graph import Graph
@@ -46,11 +46,14 @@ class Problem:
     def __deepcopy__(self, memo: dict) -> "Problem":
         return self  # it never changes, and Gymnasium copies an environment's arguments
 
+    def with_costs(self, costs: Costs) -> "Problem":
+        return Problem(self.graph, self.cluster, costs=costs, objective=self.objective)
+
     @property
     def notes(self) -> tuple[str, ...]:
         """What was guessed or assumed."""
         notes = (*self.graph.source.notes, *self.cluster.notes, *self.costs.notes)
-        notes += tuple(find_unmatched(self.graph, self.cluster))
+        notes += (*find_unmatched(self.graph, self.cluster), *find_hazards(self.graph, self.cluster))
         pairs = zip(self.cluster.devices, self.costs.sources, strict=False)
         recorded = [device for device, source in pairs if source in ("recorded", "modelled")]
         if rated := [device.name for device in recorded if device.flop_rate or device.memory_bandwidth]:

@@ -1,16 +1,20 @@
 """Op support, pins and keep-together groups, resolved against one graph."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from placement.envs.cluster import Cluster, Device, Rule
 from placement.graphs.errors import InfeasibleError, InputError, some, unknown
+from placement.graphs.formats.pieces import openvino_hazards
 from placement.graphs.graph import Graph
+
+if TYPE_CHECKING:
+    from placement.graphs.formats.openvino_hazards import Hazard
 
 T = TypeVar("T")
 
@@ -96,9 +100,39 @@ def find_groups(graph: Graph, cluster: Cluster) -> np.ndarray:
     return connected_components(matrix, directed=False)[1].astype(np.int32)
 
 
+def _on_openvino(cluster: Cluster) -> np.ndarray:
+    return np.array([device.backend == "openvino" for device in cluster.devices])
+
+
+def _hazards(graph: Graph, cluster: Cluster) -> Mapping[str, "Hazard"]:
+    return openvino_hazards(graph) if _on_openvino(cluster).any() else {}
+
+
+def computes_rightly(graph: Graph, cluster: Cluster) -> np.ndarray:
+    """(ops, devices). Raises InfeasibleError if no device gives an op's right values."""
+    right = np.ones((len(graph), len(cluster)), np.bool_)
+    for op, hazard in _hazards(graph, cluster).items():
+        if not hazard.can_be_checked:
+            right[graph.position[op]] = ~_on_openvino(cluster)
+            if not right[graph.position[op]].any():
+                raise InfeasibleError(
+                    f"{op!r} cannot run on OpenVINO: {hazard.reason}. "
+                    'Add a device with backend = "onnxruntime"'
+                )
+    return right
+
+
+def find_hazards(graph: Graph, cluster: Cluster) -> list[str]:
+    """A note for each reason that keeps ops off OpenVINO."""
+    ops: dict[str, list[str]] = {}
+    for op, hazard in ({} if _on_openvino(cluster).all() else _hazards(graph, cluster)).items():
+        ops.setdefault(hazard.reason, []).append(op)
+    return [f"{some(names, 3)} kept off OpenVINO: {reason}" for reason, names in ops.items()]
+
+
 def find_allowed(graph: Graph, cluster: Cluster, seconds: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """(ops, devices): where an op, and all that is kept with it, may run."""
-    allowed = np.isfinite(seconds)
+    allowed = np.isfinite(seconds) & computes_rightly(graph, cluster)
     types = _types(graph)
     host_only = np.array([op.host_only for op in graph.ops])
     for column, device in enumerate(cluster.devices):
@@ -114,6 +148,11 @@ def find_allowed(graph: Graph, cluster: Cluster, seconds: np.ndarray, groups: np
         allowed[select(graph, pin)] &= permitted
     if stranded := _stranded(graph, allowed):
         raise InputError(f"the pins leave no device that supports the ops {stranded}")
+
+    # An op that only a check at each call makes safe on OpenVINO runs there only if it must.
+    for op in _hazards(graph, cluster):
+        if (elsewhere := allowed[graph.position[op]] & ~_on_openvino(cluster)).any():
+            allowed[graph.position[op]] = elsewhere
 
     for_group = np.ones((groups.max() + 1, len(cluster)), np.bool_)
     np.logical_and.at(for_group, groups, allowed)

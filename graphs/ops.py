@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+QUANTISED_OPS = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits", "QGemm")  # parts of their types
+
 
 @dataclass(frozen=True, slots=True)
 class Tensor:

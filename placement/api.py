@@ -1,7 +1,7 @@
 """From a problem to a plan: search, check the hard limits, and on real devices measure."""
 
 import math
-from contextlib import nullcontext
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from placement import language
 from placement.budget import ROUNDING, Placer
 from placement.envs.costs.estimate import estimate_range
+from placement.envs.costs.profile import ProfiledCosts
 from placement.envs.costs.sharded import problem_for
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
@@ -24,7 +25,7 @@ from placement.placer_runs import PlacerRuns
 from placement.placers.baselines import unsplit_seconds
 from placement.placers.bounds import check_room, lower_bound
 
-# After measuring, these search again on the corrected costs. Training a policy twice would take too long.
+# These also search the variants of a problem that is measured. Training a policy twice would take too long.
 QUICK_METHODS = {"auto", "anneal", "heft", "heft-links", "cpop", "etf", "metis", "contiguous"}
 QUICK_METHODS |= {"pretrained", "sweep"}
 # A profile is some per cent off, so before measuring, a longer search would only fit its errors.
@@ -80,31 +81,63 @@ def place_with(
         budget = _short_budget(problem)
     search = PlacerRuns(placer, name, budget, seconds, seed, repeats=will_measure and name in QUICK_METHODS)
     if will_measure:
-        return _with_results(problem, _search_and_prove(problem, search, **proof_options), search)
-    plan = search.run(problem)[0]
-    if can_run and not (search.interrupted or problem.costs.elsewhere):
-        from placement.proof.unmeasured import on_agreeing_runtimes
-
-        # If the plan mixes runtimes that disagree, its replacement gets the whole budget again.
-        fresh = PlacerRuns(placer, name, budget, seconds, seed, repeats=False)
-        plan = on_agreeing_runtimes(problem, plan, fresh)
-        search.interrupted = fresh.interrupted
+        plan = search_and_measure(problem, search, **proof_options)
+    elif can_run and isinstance(problem.costs, ProfiledCosts) and problem.graph.source.format == "onnx":
+        plan = _search_vetted(problem, search)
+    else:
+        plan = search.run(problem)[0]
     if measure is False:
         plan = _with_warning_of_loss(problem, plan)
     return _with_results(problem, plan, search)
 
 
-def _search_and_prove(problem: Problem, search: PlacerRuns, ray: str | None = None, **options: Any) -> Plan:
-    from placement.proof import prove
-    from placement.proof.reference import Reference
+def search_and_measure(
+    problem: Problem, search: PlacerRuns, ray: str | None = None, shards: bool = True, exclusive: bool = False
+) -> Plan:
+    """From a costed problem to the plan that measures fastest. Ctrl-C returns the best so far."""
+    from placement.proof import candidates, race, reference, verdict, vetting
 
-    with Reference(problem, ray) as reference:
-        # A search against the clock gets the cores to itself.
-        with reference.compiling_baselines() if search.seconds is None else nullcontext():
-            plans = search.run(problem)
+    with reference.Reference(problem, ray) as checker:
+        problem, notes, profiled_again = vetting.vet(problem, checker, timed=True)
+        plans = search.run(problem)
         if search.interrupted:
             return plans[0]
-        return prove(problem, plans, search, reference=reference, **options)
+        heats = race.Race(problem, checker, step="proof 2 of 4, the heats")
+        try:
+            variants = (
+                candidates.variants_of(problem, plans[0], shards, search.mixes) if search.repeats else ()
+            )
+            found = [(x, search.again(x.problem, x.start) if x.is_searched else []) for x in variants]
+            count = candidates.SPLITS_PER_SEARCH if search.repeats else candidates.SPLITS_OF_ONLY_SEARCH
+            splits, heats.workload, skipped = candidates.choose_candidates(
+                problem, plans, found, count, search.mixes
+            )
+            notes += skipped
+            heats.run(heats.baselines)
+            heats.run(splits)
+            if heats.best() is None:  # anything that runs is better than nothing
+                heats.run(plans)
+            plan = verdict.choose(heats, exclusive)
+        except KeyboardInterrupt:
+            plan = verdict.best_so_far(heats, plans[0])
+    return _with_notes(replace(plan, results={**plan.results, "profiled_again": profiled_again}), notes)
+
+
+def _search_vetted(problem: Problem, search: PlacerRuns) -> Plan:
+    """Even when nothing is timed, no plan uses a runtime that gets the example's outputs wrong."""
+    from placement.proof import reference, vetting
+
+    with reference.Reference(problem) as checker:
+        problem, notes, _ = vetting.vet(problem, checker, timed=False)
+    return _with_notes(search.run(problem)[0], notes)
+
+
+def _with_notes(plan: Plan, notes: Sequence[str]) -> Plan:
+    return (
+        replace(plan, results={**plan.results, "notes": [*notes, *plan.results.get("notes", ())]})
+        if notes
+        else plan
+    )
 
 
 def _short_budget(problem: Problem) -> int | None:
@@ -124,7 +157,7 @@ def _with_warning_of_loss(problem: Problem, plan: Plan) -> Plan:
         f"this plan is predicted to take {format_seconds(seconds)}, and one device alone "
         f"{format_seconds(unsplit)}; use the method auto, or do not split"
     )
-    return replace(plan, results={"notes": [*plan.results.get("notes", ()), warning]})
+    return _with_notes(plan, [warning])
 
 
 def problem_behind(problem: Problem, plan: Plan) -> Problem:

@@ -11,6 +11,7 @@ import tomllib
 
 import pytest
 
+import placement as pl
 from placement.cli import build_parser
 from placement.envs.cluster_file import cluster_from_tables
 from tests.conftest import ROOT
@@ -68,6 +69,11 @@ def test_commands_clusters_and_links_are_valid(page):
         assert importlib.util.find_spec(module), module
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_public_name_is_in_the_manual():
+    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    assert [name for name in pl.__all__ if f"`{name}`" not in page and f"`{name}(" not in page] == []
 
 
 def test_each_commands_help_has_examples_that_parse():

@@ -12,7 +12,7 @@ from placement.envs.measure.machine import describe_machine
 from placement.graphs.errors import InputError
 from placement.graphs.files import cache_folder, read_json, write_atomically
 
-VERSION = 1
+VERSION = 2
 
 
 def machine_of(devices: Iterable[Device]) -> dict[str, str]:

@@ -76,7 +76,7 @@ def _check_model(document: dict[str, Any], graph: Graph) -> None:
         "digests": _field(document, "digests", dict),
     }
     try:
-        Plan([ops], **facts).check_model(graph)
+        Plan([ops], **facts).for_model(graph)
     except InputError as error:
         raise InputError(
             str(error).replace("the plan does not place", "it lacks").replace("the plan", "the profile", 1)
@@ -85,7 +85,8 @@ def _check_model(document: dict[str, Any], graph: Graph) -> None:
 
 def _stored_costs(document: dict[str, Any], graph: Graph, count: int) -> Costs:
     """For the `count` devices of the profile's own cluster."""
-    rows = [document["op_seconds"][op] for op in graph.position]
+    # An op is missing only if the profile is of several models that were converted to one opset.
+    rows = [document["op_seconds"].get(op, [0] * count) for op in graph.position]
     seconds = _table(rows, "op_seconds", (len(graph), count), unlimited=True)
     cuts = _field(document, "cut_seconds", dict)
     cut_seconds = _table([cuts.get(name, 0) for name in graph.tensors], "cut_seconds", (len(graph.tensors),))

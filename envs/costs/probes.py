@@ -146,5 +146,5 @@ class Overheads:
 
 def is_part_of(part: Device, whole: Device) -> bool:
     """Whether it has some of the other's cores, under the same runtime and settings."""
-    alike = (part.backend, part.options) == (whole.backend, whole.options)
+    alike = (part.backend, part.options, part.precision) == (whole.backend, whole.options, whole.precision)
     return alike and bool(part.cores) and set(part.cores) < set(whole.cores)

@@ -15,8 +15,10 @@ from placement.envs.costs.probes import is_part_of, shares_thread
 from placement.envs.costs.table import Costs
 from placement.envs.executors.backends import kind_of
 from placement.envs.executors.cores import check_cores
+from placement.envs.rules import computes_rightly
 from placement.envs.tables import link_tables
 from placement.graphs.errors import InputError, some
+from placement.graphs.formats.pieces import openvino_hazards
 from placement.graphs.graph import Graph
 
 TABLES = ("seconds", "launch", "link_latency", "link_bandwidth", "cut_seconds")
@@ -38,6 +40,7 @@ def profile_costs(graph: Graph, cluster: Cluster, refresh: bool = False, thoroug
     real = [device for device in cluster.devices if device.backend is not None]
     if not real:
         return estimate_costs(graph, cluster)
+    computes_rightly(graph, cluster)  # a model that no device gets right should not wait for a profile
     counters = _Counters(graph, real, refresh)
     times = {device.name: counters.own(device) if thorough else counters.rough(device) for device in real}
     working = [device for device in real if times[device.name].error is None]
@@ -138,8 +141,10 @@ def gives_link(cluster: Cluster, source: int, target: int) -> bool:
 def _gaps(graph: Graph, times: dict[str, OpTimes]) -> list[str]:
     """What devices cannot run, in a line for each reason."""
     devices: dict[str, list[str]] = {}
+    explained = {} if all(np.isfinite(x.seconds).all() for x in times.values()) else openvino_hazards(graph)
     for name, (seconds, error) in times.items():
-        if types := sorted({graph.ops[i].type for i in np.flatnonzero(np.isinf(seconds))}):
+        lacking = (graph.ops[i] for i in np.flatnonzero(np.isinf(seconds)))
+        if types := sorted({op.type for op in lacking if error or op.name not in explained}):
             devices.setdefault(
                 f"the model: {error}" if error else f"some ops of type {some(types)}", []
             ).append(name)

@@ -9,9 +9,11 @@ from placement.envs.cluster import Cluster, Device
 from placement.envs.executors.cores import core_kind
 from placement.envs.executors.interface import Backend, Executor
 from placement.envs.executors.ranged import RangedExecutor
-from placement.envs.plan import Plan, Stage
+from placement.envs.plan import Plan, Stage, devices_in
 from placement.graphs.errors import InputError, import_extra, some, unknown
+from placement.graphs.formats.pieces import models_of
 from placement.graphs.graph import Graph
+from placement.graphs.rewrites.model_lists import SEPARATOR
 
 BACKENDS = {
     "openvino": "placement.envs.executors.openvino_backend",
@@ -71,7 +73,16 @@ def make_executor(graph: Graph, cluster: Cluster) -> Executor:
 
 
 def unsplit_plan(graph: Graph, device: str, objective: str = "latency") -> Plan:
-    return Plan([Stage(device, tuple(graph.position))], objective=objective)
+    """Several models may each have their own device, as in "cpu + ort-cpu"."""
+    devices = devices_in(graph, device)
+    models = models_of(graph) if len(devices) > 1 else [graph]
+    stages = [Stage(name, tuple(model.position)) for name, model in zip(devices, models, strict=True)]
+    return Plan(stages, objective=objective)
+
+
+def unsplit_device(plan: Plan) -> str:
+    """What `unsplit_plan` made it from."""
+    return SEPARATOR.join(stage.device for stage in plan.stages)
 
 
 def is_accelerator(device: Device) -> bool:
@@ -98,4 +109,4 @@ def kind_of(device: Device) -> str:
         unit: object = (target.rstrip("0123456789:."), hardware) if hardware else target
     else:
         unit = target, core_kind(device)
-    return repr((device.backend, unit, sorted(device.options.items())))
+    return repr((device.backend, unit, sorted(device.options.items()), device.precision))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from placement.envs import topology
 from placement.envs.cluster import Device
-from placement.envs.executors.runner import pin
+from placement.envs.executors.runner.cores import pin
 from placement.envs.topology import Core
 from placement.graphs.errors import InputError
 

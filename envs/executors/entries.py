@@ -4,9 +4,9 @@ from typing import Any
 
 from placement.envs.cluster import Cluster, Device
 from placement.envs.executors.cores import mask_of, thread_count
-from placement.envs.executors.runner import lane_key
+from placement.envs.executors.runner.scheduler import lane_key
 from placement.envs.plan import Plan
-from placement.graphs.formats.pieces import Piece
+from placement.graphs.formats.pieces import Piece, models_of, openvino_hazards
 from placement.graphs.graph import Graph
 
 COPIES_AT_ONCE = 4  # of the activations, when an accelerator is tuned for throughput
@@ -24,11 +24,19 @@ def device_entry(device: Device) -> dict[str, Any]:
         "threads": thread_count(device),
         "pin": mask_of(device) is not None,
         "options": dict(device.options),
+        "precision": device.precision,
     }
 
 
 def stage_entry(piece: Piece, alone_for: str | None = None) -> dict[str, Any]:
-    return {"inputs": piece.inputs, "outputs": piece.outputs, "alone_for": alone_for}
+    ends = {"inputs": piece.inputs, "outputs": piece.outputs}
+    return ends | {"precision": piece.precision, "alone_for": alone_for}
+
+
+def openvino_checks(piece: Piece) -> dict[str, Any]:
+    """What its entry must add to run on OpenVINO: a `hazard`, or the `limits` to check at each call."""
+    is_onnx = piece.folder is not None
+    return piece.source.checks(piece.model, piece.has_fixed_shapes) if is_onnx and piece.serving else {}
 
 
 def uses_hetero(graph: Graph, cluster: Cluster, plan: Plan) -> bool:
@@ -39,7 +47,9 @@ def uses_hetero(graph: Graph, cluster: Cluster, plan: Plan) -> bool:
         x for op in graph.ops for x in op.inputs if maker.get(x, stage_of[op.name]) != stage_of[op.name]
     )
     is_fixed = not graph.source.axes and all(graph.tensors[name].shape is not None for name in crossing)
-    return cluster.execution == "sequential" and is_fixed
+    if cluster.execution != "sequential" or not is_fixed or len(models_of(graph)) > 1:
+        return False
+    return all(hazard.can_be_checked for hazard in openvino_hazards(graph).values())
 
 
 def tuned_for(graph: Graph, cluster: Cluster, device: Device, objective: str) -> str:

@@ -2,34 +2,32 @@
 
 from collections.abc import Sequence
 
-from placement.envs.cluster import Device
-from placement.envs.executors.openvino_stage import core, openvino_entry
-from placement.envs.executors.runner import OpenVinoStage, compile_with_affinity
-from placement.envs.plan import Plan
-from placement.graphs.formats.pieces import join_openvino
-from placement.graphs.graph import Graph
-
-PRECISION = "INFERENCE_PRECISION_HINT"
-
-
-def compile_hetero(graph: Graph, plan: Plan, devices: Sequence[Device]) -> OpenVinoStage:
-    model, stage_of = join_openvino(graph, [stage.ops for stage in plan.stages])
-    affinity = {node: devices[number].name for node, number in stage_of.items()}
-    compiled = compile_with_affinity(model, affinity, {d.name: openvino_entry(d) for d in devices})
-    inputs = (*graph.inputs, *graph.source.model.defaults)
-    return OpenVinoStage(compiled, {"inputs": inputs, "outputs": graph.outputs})
+from placement.envs.executors.entries import openvino_checks, stage_entry
+from placement.envs.executors.openvino_stage import openvino_entry, spare_for
+from placement.envs.executors.runner.openvino_stage import (
+    PRECISION,
+    OpenVinoStage,
+    compile_with_affinity,
+    openvino_settings,
+)
+from placement.envs.executors.steps import Step
+from placement.graphs.formats.pieces import join_openvino, whole
 
 
-def precisions_of(devices: Sequence[Device]) -> dict[str, str]:
-    """A HETERO model does not tell them."""
-    entries = {device.name: openvino_entry(device) for device in devices}
+def compile_hetero(steps: Sequence[Step]) -> OpenVinoStage:
+    graph = steps[0].model
+    model, step_of = join_openvino(graph, [step.ops or () for step in steps])
+    affinity = {node: steps[number].device.name for node, number in step_of.items()}
+    devices = {step.device.name: openvino_entry(step.device) for step in steps}
+    piece = whole(graph, serving=True)
+    entry = stage_entry(piece) | openvino_checks(piece)
+    compiled = compile_with_affinity(model, affinity, devices, entry)
+    return OpenVinoStage(compiled, entry, spare_for(piece, steps[0].device))
+
+
+def precisions_of(steps: Sequence[Step]) -> dict[str, str]:
+    """A HETERO model does not tell them. Only an NPU is given none."""
+    entry = stage_entry(whole(steps[0].model))
     return {
-        name: x["options"].get(PRECISION) or _default_precision(x["target"]) for name, x in entries.items()
+        s.device.name: openvino_settings(entry, openvino_entry(s.device)).get(PRECISION, "f16") for s in steps
     }
-
-
-def _default_precision(target: str) -> str:
-    try:
-        return str(core().get_property(target, PRECISION).to_string())
-    except RuntimeError:
-        return "f16"

@@ -12,7 +12,7 @@ from placement.envs.cluster import Device
 from placement.envs.executors.timed_parts import StageCompiler, estimated_work, feed, time_parts
 from placement.envs.executors.values import random_inputs
 from placement.graphs.errors import PlacementError
-from placement.graphs.formats.pieces import Piece, cut, whole
+from placement.graphs.formats.pieces import Piece, by_model, cut, whole
 from placement.graphs.graph import Graph
 
 # Each kernel's ops and seconds, in the order in which they ran.
@@ -45,8 +45,10 @@ def time_pieces(
     values = dict(graph.source.inputs or random_inputs(graph))
     runs_here = np.ones(len(graph), bool) if supported is None else supported.copy()
     kernels: Kernels = []
-    for ops in _parts_that_fit(graph, device, runs_here):
-        piece = whole(graph) if len(ops) == len(graph) else cut(graph, [graph.ops[op].name for op in ops])
+    parts = ([graph.ops[op].name for op in ops] for ops in _parts_that_fit(graph, device, runs_here))
+    for model, names in (each for part in parts for each in by_model(graph, part)):
+        piece = whole(model) if len(names) == len(model) else cut(model, names)
+        ops = [graph.position[name] for name in names]
         feed(graph, piece, values)
         counters = read_counters(graph, piece, device, values)
         runs_here[[graph.position[name] for name in counters.elsewhere]] = False

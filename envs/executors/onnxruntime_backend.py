@@ -18,7 +18,7 @@ from placement.envs.executors.compile_cache import with_compile_cache
 from placement.envs.executors.cores import core_sets, physical_cores, pinned, thread_count
 from placement.envs.executors.entries import device_entry, stage_entry
 from placement.envs.executors.kernels import Counters, time_pieces, time_runs
-from placement.envs.executors.runner import OnnxRuntimeStage
+from placement.envs.executors.runner.onnxruntime_stage import OnnxRuntimeStage
 from placement.envs.executors.staged import StagedExecutor, probe_graph
 from placement.envs.executors.values import our_errors
 from placement.graphs.errors import import_extra

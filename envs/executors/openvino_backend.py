@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from statistics import median
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,11 +15,12 @@ from placement.envs.executors.backends import is_accelerator
 from placement.envs.executors.compile_cache import with_compile_cache
 from placement.envs.executors.cores import core_sets, pinned
 from placement.envs.executors.kernels import Counters, Kernels, time_pieces, time_runs
-from placement.envs.executors.runner import OpenVinoCall, OpenVinoStage
+from placement.envs.executors.runner.openvino_stage import OpenVinoCall, OpenVinoStage
+from placement.envs.executors.runner.stage import CompiledStage
 from placement.envs.executors.staged import StagedExecutor, probe_graph
 from placement.envs.executors.values import is_array, our_errors
 from placement.graphs.errors import InputError, PlacementError
-from placement.graphs.formats.pieces import Piece, cut, node_owners, to_openvino
+from placement.graphs.formats.pieces import Piece, cut, node_owners, openvino_hazards, to_openvino
 from placement.graphs.graph import Graph
 
 __all__ = ["FORMATS", "LIBRARY", "compile_stage", "find_devices", "make_executor", "probe_graph", "time_ops"]
@@ -68,15 +69,23 @@ def _ask(target: str, name: str) -> str:
         return ""
 
 
-def compile_stage(graph: Graph, piece: Piece, device: Device, alone_for: str | None) -> OpenVinoStage:
+def compile_stage(graph: Graph, piece: Piece, device: Device, alone_for: str | None) -> CompiledStage:
     from placement.envs.executors.openvino_stage import compile_piece
 
     if is_accelerator(device):
         device = with_compile_cache(device, "CACHE_DIR")
-    return compile_piece(to_openvino(piece), piece, device, alone_for)
+    return compile_piece(partial(to_openvino, piece), piece, device, alone_for)
 
 
 def time_ops(graph: Graph, device: Device) -> np.ndarray:
+    """An op that it would get wrong runs too, so that those after it are timed on real values."""
+    seconds = _time_supported_ops(graph, device)
+    wrong = [graph.position[op] for op, x in openvino_hazards(graph).items() if not x.can_be_checked]
+    seconds[wrong] = np.inf
+    return seconds
+
+
+def _time_supported_ops(graph: Graph, device: Device) -> np.ndarray:
     try:
         return time_pieces(graph, device, _read_counters, compile_stage)
     except InputError:
@@ -96,9 +105,8 @@ def _read_counters(graph: Graph, piece: Piece, device: Device, values: dict[str,
     model = to_openvino(piece)
     owners = node_owners(graph, model)
     # Not from the cache: a model that is imported from there may have lost its nodes' names.
-    stage = compile_piece(
-        model, piece, replace(device, options={**device.options, "PERF_COUNT": True}), "latency"
-    )
+    counting = replace(device, options={**device.options, "PERF_COUNT": True})
+    stage = cast(OpenVinoStage, compile_piece(lambda: model, piece, counting, "latency"))
     with pinned(device), our_errors():
         seconds, run_seconds = _node_seconds(
             stage.new_call(), values, running_mean=not is_accelerator(device)

@@ -1,17 +1,21 @@
 """OpenVINO's devices, and stages compiled for them."""
 
 import re
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import openvino as ov
 
 from placement.envs.cluster import Device
-from placement.envs.executors.entries import device_entry, stage_entry
-from placement.envs.executors.runner import OpenVinoStage, openvino_core
+from placement.envs.executors.entries import device_entry, openvino_checks, stage_entry
+from placement.envs.executors.runner.limits import Compiler
+from placement.envs.executors.runner.onnxruntime_stage import OnnxRuntimeStage, on_the_cpu
+from placement.envs.executors.runner.openvino_stage import load_on_openvino, openvino_core
+from placement.envs.executors.runner.stage import CompiledStage
 from placement.envs.executors.values import our_errors
 from placement.graphs.errors import InputError, unknown
-from placement.graphs.formats.pieces import Piece
+from placement.graphs.formats.pieces import Piece, onnx_source
 
 core = openvino_core
 
@@ -40,7 +44,22 @@ def openvino_entry(device: Device) -> dict[str, Any]:
     return device_entry(device) | {"target": target, "options": options}
 
 
-def compile_piece(model: ov.Model, piece: Piece, device: Device, alone_for: str | None) -> OpenVinoStage:
-    """`model` is the piece, converted."""
+def compile_piece(
+    model: Callable[[], ov.Model], piece: Piece, device: Device, alone_for: str | None
+) -> CompiledStage:
+    """`model` converts the piece."""
+    entry = stage_entry(piece, alone_for) | openvino_checks(piece)
     with our_errors():
-        return OpenVinoStage(model, stage_entry(piece, alone_for), openvino_entry(device))
+        return load_on_openvino(model, entry, openvino_entry(device), spare_for(piece, device))
+
+
+def spare_for(piece: Piece, device: Device) -> Compiler | None:
+    """What compiles the piece for ONNX Runtime, on the device's cores."""
+    if not (piece.serving and piece.folder):
+        return None
+
+    def compile_spare() -> CompiledStage:
+        with onnx_source(piece) as source:
+            return OnnxRuntimeStage(source, stage_entry(piece), on_the_cpu(device_entry(device)))
+
+    return compile_spare

@@ -54,14 +54,8 @@ def carried_over(plan: Plan, old: Graph, new: Graph) -> Plan:
     blocks: Sequence[tuple[int, int, int]] = [(0, 0, len(before))]
     if before != after:
         blocks = SequenceMatcher(None, before, after, autojunk=False).get_matching_blocks()
-    wish = {j + step: planned[old.ops[i + step].name] for i, j, count in blocks for step in range(count)}
-    members: list[list[str]] = [[] for _ in plan.stages]
-    made_in: dict[str, int] = {}
-    for position, op in enumerate(new.ops):
-        number = max([wish.get(position, 0), *(made_in.get(name, 0) for name in op.inputs)])
-        members[number].append(op.name)
-        made_in |= dict.fromkeys(op.outputs, number)
-    return Plan([Stage(stage.device, tuple(ops)) for stage, ops in zip(plan.stages, members, strict=True)])
+    pairs = ((old.ops[i + step], new.ops[j + step]) for i, j, count in blocks for step in range(count))
+    return Plan(plan.stages_for(new, {ours.name: planned[theirs.name] for theirs, ours in pairs}))
 
 
 class RangedRunnable(TracedRunnable):

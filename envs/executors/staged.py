@@ -6,26 +6,19 @@ from functools import partial
 from typing import Any, Protocol, cast
 
 from placement.envs.cluster import Cluster, Device
-from placement.envs.executors.backends import find_backend
+from placement.envs.executors.backends import find_backend, unsplit_plan
 from placement.envs.executors.cores import check_cores
-from placement.envs.executors.entries import device_entry, stage_entry, tuned_for, uses_hetero
+from placement.envs.executors.entries import device_entry, stage_entry, uses_hetero
 from placement.envs.executors.interface import Runnable, Values
-from placement.envs.executors.runner import (
-    ONE_LANE,
-    Choice,
-    CompiledStage,
-    RefusedError,
-    Route,
-    RunError,
-    Runner,
-    SharedStage,
-)
-from placement.envs.executors.state import gather_state
-from placement.envs.executors.twin_stages import twin_stages
+from placement.envs.executors.runner.errors import RefusedError, RunError
+from placement.envs.executors.runner.onnxruntime_stage import SharedStage
+from placement.envs.executors.runner.routes import ONE_LANE, Choice, Route, Runner
+from placement.envs.executors.runner.stage import CompiledStage
+from placement.envs.executors.steps import Step, steps_of
 from placement.envs.executors.values import describe_ends, example_inputs, our_error, our_errors
 from placement.envs.plan import Plan
 from placement.graphs.errors import InputError
-from placement.graphs.formats.pieces import Piece, cut, whole
+from placement.graphs.formats.pieces import Piece
 from placement.graphs.graph import Graph
 
 PROBE_OPS = ("Neg", "Abs") * 4
@@ -70,13 +63,15 @@ class StagedExecutor:
         return example_inputs(self._graph, seed, sizes)
 
     def __call__(self, plan: Plan, /) -> Runnable:
-        graph, original = plan.graph_for(self._graph), self._graph.source.original or self._graph
-        plan = gather_state(graph, plan)
+        original = self._graph.source.original or self._graph
         manifest = describe_ends(original) | {"execution": self._cluster.execution}
-        compiler = _Compiler(self._cluster, manifest, plan.objective)
-        wholes = {each.device: compiler.unsplit(original, each.device) for each in plan.fallbacks}
+        compiler = _Compiler(self._cluster, manifest)
+        wholes = {
+            name: compiler.route(original, unsplit_plan(original, name, plan.objective))
+            for name in {fallback.device for fallback in plan.fallbacks}
+        }
         choices = [Choice(wholes[each.device], each.sizes, each.work) for each in plan.fallbacks]
-        choices.append(Choice(compiler.planned(graph, plan), {}))
+        choices.append(Choice(compiler.route(self._graph, plan), {}))
         with our_errors():
             return StagedRunnable(
                 Runner(manifest, choices, plan.objective == "throughput"), compiler.precisions
@@ -84,53 +79,35 @@ class StagedExecutor:
 
 
 class _Compiler:
-    """Makes routes. They cut their pieces when they compile them, so no copy of the weights stays behind."""
+    """Makes the routes of one plan, and notes what each device computes in."""
 
-    def __init__(self, cluster: Cluster, manifest: Mapping[str, Any], objective: str) -> None:
-        self._cluster, self._manifest, self._objective = cluster, manifest, objective
+    def __init__(self, cluster: Cluster, manifest: Mapping[str, Any]) -> None:
+        self._cluster, self._manifest = cluster, manifest
         self.precisions: dict[str, str] = {}
 
-    def unsplit(self, graph: Graph, device: str) -> Route:
-        return self._route(graph, [(self._device(device), None)], {})
-
-    def planned(self, graph: Graph, plan: Plan) -> Route:
-        devices = [self._device(stage.device) for stage in plan.stages]
-        if len(devices) == 1:
-            return self.unsplit(graph, devices[0].name)
-        if all(d.backend == "openvino" for d in devices) and uses_hetero(graph, self._cluster, plan):
+    def route(self, graph: Graph, plan: Plan) -> Route:
+        steps = steps_of(graph, self._cluster, plan)
+        for step in steps:
+            if step.device.backend is None:
+                raise InputError(f"device {step.device.name!r} is described and has no backend to run on")
+            check_cores(step.device)
+        on_openvino = len(steps) > 1 and all(step.device.backend == "openvino" for step in steps)
+        if on_openvino and uses_hetero(plan.graph_for(graph), self._cluster, plan):
             from placement.envs.executors.hetero import compile_hetero, precisions_of
 
-            self.precisions |= precisions_of(devices)
-            return Route([(partial(compile_hetero, graph, plan, devices), ONE_LANE)], self._manifest)
-        stages = [(device, stage.ops) for device, stage in zip(devices, plan.stages, strict=True)]
-        return self._route(graph, stages, twin_stages(graph, self._cluster, plan))
-
-    def _device(self, name: str) -> Device:
-        device = self._cluster.device(name)
-        if device.backend is None:
-            raise InputError(f"device {device.name!r} is described and has no backend to run on")
-        check_cores(device)
-        return device
-
-    def _route(
-        self, graph: Graph, stages: Iterable[tuple[Device, Iterable[str] | None]], twins: Mapping[int, int]
-    ) -> Route:
-        steps = [
-            (partial(self._compile, graph, d, ops, twins.get(number)), device_entry(d) | {"name": d.name})
-            for number, (d, ops) in enumerate(stages)
+            self.precisions |= precisions_of(steps)
+            return Route([(partial(compile_hetero, steps), ONE_LANE)], self._manifest)
+        loaders = [
+            (partial(self._compile, s), device_entry(s.device) | {"name": s.device.name}) for s in steps
         ]
-        return Route(steps, self._manifest)
+        return Route(loaders, self._manifest)
 
-    def _compile(
-        self, graph: Graph, device: Device, ops: Iterable[str] | None, same_as: int | None
-    ) -> CompiledStage:
-        backend = cast(StageBackend, find_backend(device.backend, graph))
-        piece = whole(graph, serving=True) if ops is None else cut(graph, ops, serving=True)
-        if same_as is not None:
-            return SharedStage(stage_entry(piece) | {"same_as": same_as})
-        alone_for = tuned_for(graph, self._cluster, device, self._objective) if ops is None else None
-        stage = backend.compile_stage(graph, piece, device, alone_for)
-        self.precisions[device.name] = stage.precision
+    def _compile(self, step: Step) -> CompiledStage:
+        if step.same_as is not None:
+            return SharedStage(stage_entry(step.piece()) | {"same_as": step.same_as})
+        backend = cast(StageBackend, find_backend(step.device.backend, step.model))
+        stage = backend.compile_stage(step.model, step.piece(), step.device, step.alone_for)
+        self.precisions[step.device.name] = stage.precision
         return stage
 
 

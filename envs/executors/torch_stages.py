@@ -18,7 +18,7 @@ import torch
 from placement.envs.cluster import Cluster, Device
 from placement.envs.executors.cores import check_cores, mask_of, thread_count
 from placement.envs.executors.interface import Runnable, Values
-from placement.envs.executors.runner import pin
+from placement.envs.executors.runner.cores import pin
 from placement.envs.executors.traced import Boxes, Call, Result, Site, Stages, Task, TracedRunnable
 from placement.envs.plan import Plan
 from placement.graphs.errors import InputError

@@ -1,25 +1,21 @@
-"""Inputs to run a model on, and whether two runs gave the same outputs."""
+"""Inputs to run a model on."""
 
 import math
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from placement.envs.executors.runner import Inputs, RefusedError, RunError
+from placement.envs.executors.runner.errors import RefusedError, RunError
+from placement.envs.executors.runner.inputs import Inputs
 from placement.graphs.errors import InputError, PlacementError
 from placement.graphs.files import PathLike, naming
 from placement.graphs.formats.dims import top_of
 from placement.graphs.graph import Graph, Tensor
-
-# The error allowed, as a share of an output's largest magnitude, by the coarsest precision in use.
-TOLERANCES = {"f64": 1e-6, "f32": 1e-3, "tf32": 1e-2, "f16": 2e-2, "bf16": 6e-2}
-_PRECISION_OF = {"float64": "f64", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
-SMALLEST_SCALE = 1e-6
 
 
 def is_array(tensor: Tensor) -> bool:
@@ -158,46 +154,3 @@ def load_inputs(path: PathLike, graph: Graph) -> dict[str, np.ndarray]:
         except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
             raise InputError(f"cannot be read as plain arrays: {error}") from None
         return InputChecker(graph)(given)
-
-
-@dataclass(frozen=True)
-class Comparison:
-    errors: Mapping[str, float]  # by output: the largest difference, as a share of its largest magnitude
-    tolerance: float
-
-    @property
-    def mismatched(self) -> list[str]:
-        return [name for name, error in self.errors.items() if not error <= self.tolerance]
-
-    @property
-    def matches(self) -> bool:
-        return not self.mismatched
-
-    @property
-    def largest_error(self) -> float:
-        return max(self.errors.values(), default=0.0)
-
-
-def compare_outputs(
-    found: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], precisions: Iterable[str] = ()
-) -> Comparison:
-    """Floats may differ by what the coarsest precision in use allows; all else must be equal."""
-    stored = [_PRECISION_OF.get(array.dtype.name, "f32") for array in expected.values()]
-    tolerance = max(TOLERANCES.get(name, TOLERANCES["f32"]) for name in ("f32", *precisions, *stored))
-    errors = {name: _error(found[name], expected[name]) if name in found else math.inf for name in expected}
-    return Comparison(errors, tolerance)
-
-
-def _error(found: np.ndarray, expected: np.ndarray) -> float:
-    if found.shape != expected.shape:
-        return math.inf
-    if expected.dtype.kind in "iubOSU":
-        return 0.0 if np.array_equal(found, expected) else math.inf
-    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
-    found, expected = found.astype(wide), expected.astype(wide)
-    finite = np.isfinite(expected)
-    if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
-        return math.inf
-    difference = np.abs(found[finite] - expected[finite]).max(initial=0.0)
-    scale = np.abs(expected[finite]).max(initial=SMALLEST_SCALE)
-    return float(difference / scale) if np.isfinite(difference) else math.inf

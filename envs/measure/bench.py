@@ -6,7 +6,7 @@ import math
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -17,9 +17,9 @@ import numpy as np
 
 from placement.envs.cluster import Cluster, Device
 from placement.envs.executors.backends import find_backend
+from placement.envs.executors.comparison import Comparison, compare_outputs
 from placement.envs.executors.cores import check_cores, mask_of
 from placement.envs.executors.interface import Executor, Runnable, Values
-from placement.envs.executors.values import Comparison, compare_outputs
 from placement.envs.measure.machine import describe_machine
 from placement.envs.measure.neighbour import busy_core
 from placement.envs.measure.timer import MIN_ROUNDS, Measurement, time_interleaved
@@ -55,9 +55,9 @@ class Outputs:
     precisions: dict[str, str]
     random: tuple[str, ...] = ()  # outputs that differed between two runs, and are left out of `arrays`
 
-    def compare(self, expected: "Outputs") -> Comparison:
+    def compare(self, expected: "Outputs", behind: Mapping[str, Collection[str]] | None = None) -> Comparison:
         precisions = (*self.precisions.values(), *expected.precisions.values())
-        return compare_outputs(self.arrays, expected.arrays, precisions)
+        return compare_outputs(self.arrays, expected.arrays, precisions, behind)
 
 
 class Bench:

@@ -1,10 +1,11 @@
 """The ONNX model behind a graph, and the sub-models cut from it."""
 
+import math
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -14,10 +15,19 @@ from onnx.external_data_helper import uses_external_data
 from placement.graphs.errors import PlacementError
 from placement.graphs.formats.dims import Axes, Sizes, ranges_in
 from placement.graphs.formats.onnx_data import copy_of, embed, loadable, move_weights, needs_data_file
+from placement.graphs.formats.onnx_facts import Facts
 from placement.graphs.formats.onnx_infer import header, openvino_ranks
 from placement.graphs.formats.onnx_shapes import over_ranges, sized
 from placement.graphs.formats.onnx_values import Value
-from placement.graphs.formats.onnx_walk import STANDARD_DOMAINS, reads, stored_tensors
+from placement.graphs.formats.onnx_walk import (
+    STANDARD_DOMAINS,
+    is_packed,
+    reads,
+    rename_values,
+    stored_tensors,
+)
+from placement.graphs.formats.openvino_hazards import Hazard, find_hazards, worst
+from placement.graphs.formats.openvino_limits import find_limits
 from placement.graphs.formats.scratch import Scratch
 
 _MOVING = threading.Lock()
@@ -82,6 +92,43 @@ class OnnxModel:
         names = self._reading.optional
         return {name: np.array(numpy_helper.to_array(self._dense[name], str(self.folder))) for name in names}
 
+    @cached_property
+    def facts(self) -> Facts:
+        inputs = [*(value.name for value in self._proto.graph.input), *self._reading.optional]
+        return Facts(self._proto.graph, self.nodes, inputs, self.values)
+
+    @cached_property
+    def hazards(self) -> Mapping[str, Hazard]:
+        """The nodes that OpenVINO would get wrong."""
+        return find_hazards(self.nodes, (value.name for value in self._proto.graph.output), self.facts)
+
+    def hazards_of(self, ops: Collection[str]) -> dict[str, Hazard]:
+        """An op also has those of the arithmetic on shapes that belongs to it."""
+        found: dict[str, Hazard] = {}
+        passed_on: dict[str, Hazard] = {}
+        for node in self.nodes if self.hazards else ():
+            if hazard := worst([self.hazards.get(node.name), *map(passed_on.get, reads(node))]):
+                if node.name in ops:
+                    found[node.name] = hazard
+                else:
+                    passed_on |= dict.fromkeys(node.output, hazard)
+        return found
+
+    def checks(self, piece: onnx.ModelProto, has_fixed_shapes: bool) -> dict[str, Any]:
+        """What OpenVINO needs of a piece of this model, as keys of its entry in an export's manifest."""
+        nodes = list(piece.graph.node)
+        for node in nodes:
+            if (hazard := self.hazards.get(node.name)) and not hazard.can_be_checked:
+                return {"hazard": f"{node.name!r} ({node.op_type}) cannot run on OpenVINO: {hazard.reason}"}
+        limits = find_limits(nodes, (value.name for value in piece.graph.input), self.facts)
+        return {
+            "limits": {
+                name: [None if math.isinf(low) else low, high]
+                for name, (low, high) in limits.items()
+                if self.facts[name].of_request or not has_fixed_shapes
+            }
+        }
+
     def editable(self) -> onnx.ModelProto:
         """A copy with the file's symbolic dimensions. Read `folder` afterwards for its external weights."""
         self._get_ready()
@@ -130,7 +177,21 @@ class OnnxModel:
                 given.type.CopyFrom(
                     helper.make_tensor_type_proto(tensor.elem_type, [None] * self._ranks[given.name])
                 )
+        self._unpack_ends(model.graph)
         return model
+
+    def _unpack_ends(self, piece: onnx.GraphProto) -> None:
+        """No runtime passes values of less than a byte through NumPy, so they cross a cut as floats."""
+        for end in (*piece.input, *piece.output):
+            kind, own = end.type.tensor_type, f"{end.name} (packed)"
+            if is_packed(kind.elem_type) and end.name in self._maker:
+                for node in piece.node:
+                    rename_values(node, lambda name, old=end.name, new=own: new if name == old else name)  # type: ignore[misc]
+                if end in piece.input:
+                    piece.node.insert(0, helper.make_node("Cast", [end.name], [own], to=kind.elem_type))
+                else:
+                    piece.node.append(helper.make_node("Cast", [own], [end.name], to=onnx.TensorProto.FLOAT))
+                kind.elem_type = onnx.TensorProto.FLOAT
 
     @cached_property
     def _ranks(self) -> Mapping[str, int]:
@@ -173,9 +234,7 @@ class OnnxModel:
         dims, kind = self._reading.dims, self.values[name].type
         if ranges_in(dims) and name in self.declared:
             fixed = {dim: size for dim, size in dims.items() if isinstance(size, int)}
-            kind = sized(
-                helper.make_tensor_type_proto(self.values[name].element, self.declared[name]), fixed
-            )
+            kind = sized(helper.make_tensor_type_proto(self.values[name].element, self.declared[name]), fixed)
         elif ranges_in(dims) and name not in self._dense:
             kind = self._ranged_values[name].type
         return onnx.ValueInfoProto(name=name, type=kind)

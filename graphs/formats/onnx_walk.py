@@ -1,11 +1,13 @@
 """Walking ONNX nodes, with their subgraphs, and the tensors stored in them."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import onnx
 
 from placement.graphs.errors import InputError
+from placement.graphs.ops import QUANTISED_OPS
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 STRING_BYTES = 32  # a guess
@@ -15,25 +17,27 @@ _RANDOM = frozenset(
 )
 
 
-def _bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            yield attribute.g
-        yield from attribute.graphs
+def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
+    return next((onnx.helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
+
+
+def bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    """Its own subgraphs, without theirs."""
+    return [body for a in node.attribute for body in ([a.g] if a.HasField("g") else a.graphs)]
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     """At any depth, outer ones first."""
-    found = list(_bodies(node))
+    found = bodies(node)
     for body in found:
-        found += [inner for child in body.node for inner in _bodies(child)]
+        found += [inner for child in body.node for inner in bodies(child)]
     return found
 
 
 def reads(node: onnx.NodeProto) -> tuple[str, ...]:
     """Its inputs, and the outer values that its subgraphs read. An empty name is an input left out."""
     names = dict.fromkeys(node.input)
-    scopes: list[tuple[onnx.GraphProto, frozenset[str]]] = [(body, frozenset()) for body in _bodies(node)]
+    scopes: list[tuple[onnx.GraphProto, frozenset[str]]] = [(body, frozenset()) for body in bodies(node)]
     for body, outer in scopes:
         local = outer.union(
             (value.name for value in (*body.input, *body.initializer)),
@@ -42,7 +46,7 @@ def reads(node: onnx.NodeProto) -> tuple[str, ...]:
         )
         used = [*(x for child in body.node for x in child.input), *(value.name for value in body.output)]
         names.update(dict.fromkeys(x for x in used if x not in local))
-        scopes += [(inner, local) for child in body.node for inner in _bodies(child)]
+        scopes += [(inner, local) for child in body.node for inner in bodies(child)]
     return tuple(name for name in names if name)
 
 
@@ -54,6 +58,10 @@ def is_pure(node: onnx.NodeProto) -> bool:
     )
 
 
+def is_quantised(node: onnx.NodeProto) -> bool:
+    return any(word in node.op_type for word in QUANTISED_OPS)
+
+
 def inner_tensors(node: onnx.NodeProto) -> Iterator[onnx.TensorProto]:
     """Those in its attributes and subgraphs."""
     steps = [node]
@@ -61,16 +69,27 @@ def inner_tensors(node: onnx.NodeProto) -> Iterator[onnx.TensorProto]:
         yield from initializers(body)
         steps += body.node
     for step in steps:
-        for attribute in step.attribute:
-            if attribute.HasField("t"):
-                yield attribute.t
-            yield from attribute.tensors
+        for setting in step.attribute:
+            if setting.HasField("t"):
+                yield setting.t
+            yield from setting.tensors
 
 
 def initializers(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     yield from graph.initializer
     for sparse in graph.sparse_initializer:
         yield from (sparse.values, sparse.indices)
+
+
+def rename_values(node: onnx.NodeProto, rename: Callable[[str], str]) -> None:
+    """In place, and also inside its subgraphs."""
+    inner = subgraphs(node)
+    for step in (node, *(child for body in inner for child in body.node)):
+        for names in (step.input, step.output):
+            names[:] = [name and rename(name) for name in names]
+    for body in inner:
+        for value in (*body.input, *body.output, *body.value_info, *initializers(body)):
+            value.name = value.name and rename(value.name)
 
 
 def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
@@ -84,6 +103,10 @@ def dtype_name(element: int) -> str:
     if element not in onnx.helper.get_all_tensor_dtypes():
         raise InputError(f"a tensor has the unknown element type {element}")
     return onnx.helper.tensor_dtype_to_np_dtype(element).name
+
+
+def is_packed(element: int) -> bool:
+    return onnx.TensorProto.DataType.Name(element) in _PACKED_BITS
 
 
 def count_bytes(element: int, shape: Iterable[int]) -> int:

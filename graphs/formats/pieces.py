@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from placement.graphs.errors import InputError, PlacementError
-from placement.graphs.graph import Graph
+from placement.graphs.graph import Graph, Op
 
 if TYPE_CHECKING:
     import openvino
 
+    from placement.graphs.formats.openvino_hazards import Hazard
+
 FORMATS = ("onnx", "openvino")
+CASTS = ("Cast", "Convert")
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +28,9 @@ class Piece:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     source: Any = None  # the model that it was cut from, which keeps its weights' file
+    precision: str = "f32"  # of its arithmetic
+    serving: bool = False  # it will meet requests, and not only made-up inputs
+    has_fixed_shapes: bool = True
 
     @property
     def folder(self) -> Path | None:
@@ -38,6 +44,30 @@ def _source(graph: Graph) -> Any:
     return graph.source.model
 
 
+def models_of(graph: Graph) -> Sequence[Graph]:
+    """The graph of each of several models, or else only this one."""
+    return getattr(graph.source.model, "graphs", (graph,))
+
+
+def by_model(graph: Graph, ops: Iterable[str]) -> list[tuple[Graph, list[str]]]:
+    """The ops of each model that has some of them."""
+    names = list(ops)
+    parts = ((model, [op for op in names if op in model.position]) for model in models_of(graph))
+    return [(model, own) for model, own in parts if own]
+
+
+def openvino_hazards(graph: Graph) -> dict[str, "Hazard"]:
+    """The ops that OpenVINO would get wrong. An IR model means whatever OpenVINO computes."""
+    models = models_of(graph) if graph.source.format == "onnx" and graph.source.model else ()
+    return {op: x for model in models for op, x in model.source.model.hazards_of(model.position).items()}
+
+
+def _precision(graph: Graph, ops: Iterable[Op]) -> str:
+    """Casts do not count, since an f16 model often takes and gives f32."""
+    read = {graph.tensors[name].dtype for op in ops if op.type not in CASTS for name in op.inputs}
+    return "f16" if "float16" in read and read.isdisjoint(("float32", "float64")) else "f32"
+
+
 def whole(graph: Graph, *, serving: bool = False, any_size: bool = False) -> Piece:
     """The uncut model, for the graph's sizes and ranges or, with `any_size`, as the file declares it.
 
@@ -45,15 +75,17 @@ def whole(graph: Graph, *, serving: bool = False, any_size: bool = False) -> Pie
     """
     source = _source(graph)
     inputs = (*graph.inputs, *(source.defaults if serving else ()))
-    return Piece(source.whole(inputs, graph.outputs, any_size), inputs, graph.outputs, source)
+    model, is_fixed = source.whole(inputs, graph.outputs, any_size), not (any_size or graph.source.axes)
+    return Piece(model, inputs, graph.outputs, source, _precision(graph, graph.ops), serving, is_fixed)
 
 
 def cut(graph: Graph, ops: Iterable[str], also: Iterable[str] = (), *, serving: bool = False) -> Piece:
-    """The named ops with their weights.
+    """The named ops, which are of one model, with their weights.
 
     It returns the tensors that other ops read, model outputs, those in `also`, and the results of ops that
     nothing reads: such an op is costed, so it runs.
     """
+    ((graph, ops),) = by_model(graph, ops)
     source, arrays = _source(graph), graph.arrays
     members = sorted({graph.position[op] for op in ops})
     inside, wanted = set(members), {*graph.outputs, *also}
@@ -75,8 +107,9 @@ def cut(graph: Graph, ops: Iterable[str], also: Iterable[str] = (), *, serving: 
             if name in wanted or not inside.issuperset(its_readers)
         ]
         outputs += kept if kept or any(readers) else op.outputs[:1]
-    names = [graph.ops[position].name for position in members]
-    return Piece(source.cut(names, inputs, outputs), inputs, tuple(outputs), source)
+    chosen = [graph.ops[position] for position in members]
+    model, is_fixed = source.cut([op.name for op in chosen], inputs, outputs), not graph.source.axes
+    return Piece(model, inputs, tuple(outputs), source, _precision(graph, chosen), serving, is_fixed)
 
 
 def onnx_source(piece: Piece) -> AbstractContextManager[bytes | str]:
@@ -144,12 +177,14 @@ def node_owners(graph: Graph, model: "openvino.Model") -> dict[str, str]:
     return {name: graph.ops[position].name for name, position in owners.items()}
 
 
-def join_openvino(graph: Graph, stages: Sequence[Iterable[str]]) -> tuple["openvino.Model", dict[str, int]]:
+def join_openvino(graph: Graph, stages: Sequence[Sequence[str]]) -> tuple["openvino.Model", dict[str, int]]:
     """The whole model, and the stage of each of its nodes by friendly name, as HETERO needs.
 
     It is joined from the stages' pieces, so each stage has its own copy of a shared weight.
     """
     from placement.graphs.formats.ir_model import join
 
-    pieces = (cut(graph, ops, serving=True) for ops in stages)
-    return join(graph, ((to_openvino(piece), piece.inputs, piece.outputs) for piece in pieces))
+    pieces = (cut(model, own, serving=True) for ops in stages for model, own in by_model(graph, ops))
+    numbers = [number for number, ops in enumerate(stages) for _ in by_model(graph, ops)]
+    model, piece_of = join(graph, ((to_openvino(piece), piece.inputs, piece.outputs) for piece in pieces))
+    return model, {node: numbers[piece] for node, piece in piece_of.items()}

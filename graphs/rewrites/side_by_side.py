@@ -2,22 +2,35 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx
-from onnx import helper
-from onnx.external_data_helper import uses_external_data
 
 from placement.graphs.errors import InputError, unknown
 from placement.graphs.files import PathLike
-from placement.graphs.formats.dims import Dims
-from placement.graphs.formats.onnx_data import embed
+from placement.graphs.formats.dims import Axes, Dims
 from placement.graphs.formats.onnx_graph import from_onnx
-from placement.graphs.formats.onnx_walk import STANDARD_DOMAINS, initializers, stored_tensors
-from placement.graphs.graph import Graph
+from placement.graphs.formats.onnx_walk import initializers
+from placement.graphs.graph import Graph, Source
 from placement.graphs.rewrites.model_lists import SEPARATOR, short_names
 from placement.graphs.rewrites.renaming import renamed
+
+
+@dataclass(frozen=True)
+class SeveralModels:
+    """Each stays a model of its own, with its own opset. A piece is always cut from one of them."""
+
+    graphs: tuple[Graph, ...]
+
+    @property
+    def declared(self) -> Axes:
+        return {name: x for graph in self.graphs for name, x in graph.source.model.declared.items()}
+
+    @property
+    def defaults(self) -> dict[str, np.ndarray]:
+        return {name: x for graph in self.graphs for name, x in graph.source.model.defaults.items()}
 
 
 def load_side_by_side(
@@ -42,16 +55,64 @@ def load_side_by_side(
             raise InputError(
                 f"{spec}: only ONNX models can be placed together, and this is {part.source.format}"
             )
-    sizes = {f"{name}/{dim}": size for name, part in parts.items() for dim, size in part.source.dims.items()}
-    known = [*sizes, *(dim for part in parts.values() for dim in part.source.dims)]
+    known = [x for name, part in parts.items() for dim in part.source.dims for x in (f"{name}/{dim}", dim)]
     if unused := [dim for dim in dims if dim not in known]:
         raise InputError(unknown("dimension", unused[0], known))
-    model, notes = _merge(parts)
-    graph = from_onnx(model, Dims(sizes), name=SEPARATOR.join(parts), origin="")
     origins = [str(part.source.origin) for part in parts.values()]
     origin = None if any(SEPARATOR in text for text in origins) else SEPARATOR.join(origins)
-    graph.source = replace(graph.source, origin=origin, notes=(*notes, *graph.source.notes))
-    return graph
+    return side_by_side([_with_prefix(part, name) for name, part in parts.items()], origin)
+
+
+def side_by_side(graphs: Sequence[Graph], origin: str | None = None) -> Graph:
+    """Of graphs whose names do not clash."""
+    sources = [graph.source for graph in graphs]
+    inputs = [graph.tensors[name] for graph in graphs for name in graph.inputs]
+    made = (graph.tensors[name] for graph in graphs for op in graph.ops for name in op.outputs)
+    return Graph(
+        (op for graph in graphs for op in graph.ops),
+        [*inputs, *sorted(made, key=lambda tensor: tensor.name)],
+        weights=dict(sorted(pair for graph in graphs for pair in graph.weights.items())),
+        outputs=[name for graph in graphs for name in graph.outputs],
+        name=SEPARATOR.join(graph.name for graph in graphs),
+        source=Source(
+            "onnx",
+            SeveralModels(tuple(graphs)),
+            origin,
+            {name: size for source in sources for name, size in source.dims.items()},
+            notes=tuple(note for source in sources for note in source.notes),
+            axes={name: axes for source in sources for name, axes in source.axes.items()},
+        ),
+    )
+
+
+def with_model(graph: Graph, change: Callable[[Graph], Graph], dim: str) -> Graph:
+    """The same models, with a change to the one that has the dimension."""
+    graphs = [change(each) if dim in each.source.dims else each for each in graph.source.model.graphs]
+    return side_by_side(graphs)
+
+
+def in_one_opset(graph: Graph) -> Graph | None:
+    """The graph that plans and profiles up to version 2 were made for, if it is another than this one.
+
+    Their models were all converted to the newest opset among them.
+    """
+    from onnx.version_converter import ConvertError, convert_version
+
+    graphs = graph.source.model.graphs
+    opsets = [each.source.model.opset for each in graphs]
+
+    def converted(part: Graph) -> Graph:
+        model = convert_version(part.source.model.editable(), max(opsets))
+        model.graph.ClearField("value_info")
+        return _read_again(part, model, part.name, part.source.dims)
+
+    try:
+        older = [
+            part if own == max(opsets) else converted(part) for part, own in zip(graphs, opsets, strict=True)
+        ]
+    except (RuntimeError, ConvertError):
+        return None
+    return side_by_side(older) if len(set(opsets)) > 1 else None
 
 
 def _sizes_for(name: str, sizes: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,47 +120,8 @@ def _sizes_for(name: str, sizes: Mapping[str, Any]) -> dict[str, Any]:
     return {**sizes, **own}
 
 
-def _opsets(model: onnx.ModelProto) -> dict[str, int]:
-    return {"" if x.domain in STANDARD_DOMAINS else x.domain: x.version for x in model.opset_import}
-
-
-def _merge(parts: Mapping[str, Graph]) -> tuple[onnx.ModelProto, list[str]]:
-    models = {name: part.source.model.editable() for name, part in parts.items()}
-    versions = [pair for model in models.values() for pair in _opsets(model).items()]
-    newest = dict(sorted(versions))
-    merged = helper.make_model(
-        onnx.GraphProto(name="models"),
-        opset_imports=[helper.make_opsetid(*pair) for pair in newest.items()],
-        ir_version=max(model.ir_version for model in models.values()),
-    )
-    notes = []
-    for name, model in models.items():
-        if (own := _opsets(model).get("")) not in (None, newest.get("")):
-            model = _converted(name, model, newest[""])
-            notes.append(f"{name} was converted from ONNX opset {own} to {newest['']}, to match the others")
-        for tensor in filter(uses_external_data, stored_tensors(model)):
-            embed(tensor, parts[name].source.model.folder)
-        _add(merged, model, f"{name}/")
-    return merged, notes
-
-
-def _converted(name: str, model: onnx.ModelProto, version: int) -> onnx.ModelProto:
-    """One ONNX file has one version of each op."""
-    from onnx.version_converter import ConvertError, convert_version
-
-    try:
-        converted = convert_version(model, version)
-    except (RuntimeError, ConvertError) as error:
-        reason = str(error).rpartition("failed: ")[2]
-        raise InputError(
-            f"{name} cannot be converted to the others' ONNX opset {version}: {reason}"
-        ) from None
-    converted.ClearField("functions")
-    converted.functions.extend(model.functions)
-    return converted
-
-
-def _add(merged: onnx.ModelProto, model: onnx.ModelProto, prefix: str) -> None:
+def _with_prefix(part: Graph, name: str) -> Graph:
+    model, prefix = part.source.model.editable(), f"{name}/"
     body = model.graph
     for value in (*body.input, *body.output):
         for axis in value.type.tensor_type.shape.dim:
@@ -107,12 +129,13 @@ def _add(merged: onnx.ModelProto, model: onnx.ModelProto, prefix: str) -> None:
                 axis.dim_param = prefix + axis.dim_param
     for value in (*body.input, *body.output, *initializers(body)):
         value.name = value.name and prefix + value.name
-    merged.graph.node.extend(renamed(node, node.name and prefix, prefix.__add__) for node in body.node)
-    for field in ("input", "output", "initializer", "sparse_initializer"):
-        getattr(merged.graph, field).extend(getattr(body, field))
-    for function in model.functions:
-        namesakes = [x for x in merged.functions if (x.domain, x.name) == (function.domain, function.name)]
-        if not namesakes:
-            merged.functions.append(function)
-        elif function not in namesakes:
-            raise InputError(f"two of the models define the function {function.name!r} differently")
+    nodes = [renamed(node, prefix, prefix.__add__) for node in body.node]
+    body.ClearField("node")
+    body.ClearField("value_info")
+    body.node.extend(nodes)
+    return _read_again(part, model, name, {prefix + dim: size for dim, size in part.source.dims.items()})
+
+
+def _read_again(part: Graph, model: onnx.ModelProto, name: str, sizes: Mapping[str, Any]) -> Graph:
+    source = part.source.model
+    return from_onnx(model, Dims(sizes), name=name, origin="", folder=source.folder, parent=source)

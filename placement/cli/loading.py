@@ -110,7 +110,7 @@ def load_graph_and_plan(args: argparse.Namespace) -> tuple["Graph", "Cluster", "
         args.model, dims=dict(args.dim), default_dims=plan.shapes, **language.options(args, plan)
     )
     with naming(args.plan):
-        plan.check_model(graph)
+        plan = plan.for_model(graph)
     use_inputs(graph, args.inputs)
     cluster = with_host(graph, cluster or default_cluster(graph))
     with naming(args.plan):

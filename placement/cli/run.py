@@ -118,6 +118,8 @@ def _save_outputs(path: str, result: "Replay") -> None:
 
 
 def _measured_figures(problem: "Problem", plan: "Plan", predicted: float, result: "Replay") -> dict[str, Any]:
+    from placement.envs.executors.backends import unsplit_device
+
     comparison, timed, baseline = result.comparison, result.measurement, result.baseline_measurement
     return {
         "outputs_match": comparison and comparison.matches,
@@ -131,7 +133,7 @@ def _measured_figures(problem: "Problem", plan: "Plan", predicted: float, result
         "measured_seconds": timed.seconds,
         "spread_seconds": timed.spread,
         "precisions": timed.precisions,
-        "baseline": result.baseline and result.baseline.stages[0].device,
+        "baseline": result.baseline and unsplit_device(result.baseline),
         "baseline_measured_seconds": baseline and baseline.seconds,
         "baseline_spread_seconds": baseline and baseline.spread,
         "baseline_precisions": baseline and baseline.precisions,

@@ -1,8 +1,10 @@
 """The files of an ONNX or OpenVINO export."""
 
+import hashlib
 import json
 import shutil
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,18 +12,28 @@ from typing import Any
 from placement.envs import topology
 from placement.envs.cluster import Cluster, Device
 from placement.envs.executors import runner
-from placement.envs.executors.backends import installed_backends
+from placement.envs.executors.backends import installed_backends, unsplit_plan
 from placement.envs.executors.cores import physical_cores
-from placement.envs.executors.entries import device_entry, stage_entry, tuned_for, uses_hetero
-from placement.envs.executors.state import gather_state
-from placement.envs.executors.twin_stages import twin_stages
+from placement.envs.executors.entries import device_entry, openvino_checks, stage_entry, uses_hetero
+from placement.envs.executors.runner.errors import RefusedError
+from placement.envs.executors.runner.exported import PlacedModel
+from placement.envs.executors.runner.manifest import VERSION
+from placement.envs.executors.runner.openvino_stage import new_openvino_core, read_openvino
+from placement.envs.executors.steps import Step, steps_of
 from placement.envs.executors.values import describe_ends
 from placement.envs.plan import Plan
 from placement.export.folder import KIND, MANIFEST, replacing
 from placement.graphs import progress
 from placement.graphs.errors import InputError, PlacementError, some
 from placement.graphs.files import PathLike
-from placement.graphs.formats.pieces import Piece, cut, join_openvino, openvino_reason, to_openvino, whole
+from placement.graphs.formats.pieces import (
+    Piece,
+    join_openvino,
+    models_of,
+    openvino_reason,
+    to_openvino,
+    whole,
+)
 from placement.graphs.graph import Graph
 
 SCRIPT = Path("placed_model.py")
@@ -37,23 +49,48 @@ def export(graph: Graph, cluster: Cluster, plan: Plan, target: str, folder: Path
             f"an export to {target} needs {needed}; {graph.name} is of the format {graph.source.format}"
         )
     original = graph.source.original or graph
-    split = len(plan.stages) > 1
-    graph = plan.graph_for(graph) if split else original  # a rewrite gains nothing in one stage
-    plan = gather_state(graph, plan) if split else plan
-    names = [stage.device for stage in plan.stages] + [fallback.device for fallback in plan.fallbacks]
-    used = [cluster.device(name) for name in dict.fromkeys(names)]
-    in_split = {stage.device for stage in plan.stages if split}
+    steps = steps_of(graph, cluster, plan)
+    fallbacks = {
+        each.device: steps_of(original, cluster, unsplit_plan(original, each.device, plan.objective))
+        for each in plan.fallbacks
+    }
+    used = list(dict.fromkeys(step.device for route in (steps, *fallbacks.values()) for step in route))
+    in_split = {step.device.name for step in steps if step.alone_for is None}
     devices = {device.name: _device_settings(device, target, device.name in in_split) for device in used}
+    is_whole = all(step.ops is None for step in steps)
+    manifest = {
+        "version": VERSION,
+        "kind": KIND,
+        "model": graph.name,
+        "execution": cluster.execution,
+        "hetero": target == "openvino" and not is_whole and uses_hetero(plan.graph_for(graph), cluster, plan),
+        **describe_ends(original, any_size=is_whole),
+        "devices": devices,
+    }
     with replacing(folder) as draft:
-        writer = _Writer(draft, Path(folder), target, original, cluster, plan)
-        files = writer.write_all(graph, devices)
-        notes = [*_notes(used, devices), *_load_once(draft, used, devices)]
-    return {"files": files, "stages": len(plan.stages), "needs": _packages(graph, devices), "notes": notes}
+        writer = _Writer(draft, Path(folder), target)
+        manifest["stages"] = writer.stages(steps, "model" if len(steps) == 1 else "stage")
+        wholes = {device: writer.stages(route, "unsplit") for device, route in fallbacks.items()}
+        manifest["fallbacks"] = [
+            {"sizes": each.sizes, "work": each.work, "stages": wholes[each.device]} for each in plan.fallbacks
+        ]
+        if target == "openvino":
+            manifest["hetero_checks"] = writer.for_hetero(plan.graph_for(graph), steps)
+        files = writer.finish(manifest)
+        notes = [*_notes(used, manifest), *_load_once(draft, used, devices)]
+    return {"files": files, "stages": len(plan.stages), "needs": _packages(graph, manifest), "notes": notes}
 
 
-def _packages(graph: Graph, devices: dict[str, dict[str, Any]]) -> list[str]:
+def _entries(manifest: dict[str, Any]) -> list[dict[str, Any]]:
+    return [*manifest["stages"], *(entry for each in manifest["fallbacks"] for entry in each["stages"])]
+
+
+def _packages(graph: Graph, manifest: dict[str, Any]) -> list[str]:
     """Those that the export's script imports."""
-    packages = ["numpy", *sorted({device["backend"] for device in devices.values()})]
+    runtimes = {device["backend"] for device in manifest["devices"].values()}
+    if any(entry["file"].endswith(".onnx") for entry in _entries(manifest)):
+        runtimes.add("onnxruntime")  # it takes the requests that OpenVINO would get wrong
+    packages = ["numpy", *sorted(runtimes)]
     dtypes = [graph.tensors[name].dtype for name in (*graph.inputs, *graph.outputs)]
     if any(dtype.startswith(("bfloat", "float8")) for dtype in dtypes):
         packages.append("ml_dtypes")
@@ -81,10 +118,14 @@ def _device_settings(device: Device, target: str, split: bool) -> dict[str, Any]
             entry["threads"] = len(physical_cores())
         else:  # on the whole processor, the runtime's own settings were the ones measured
             entry["cores"] = []
-    return entry | {"backend": backend, "target": where, "options": options}
+    return entry | {"backend": backend, "target": where, "options": options, "precision": device.precision}
 
 
-def _notes(used: list[Device], devices: dict[str, dict[str, Any]]) -> Iterator[str]:
+def _notes(used: list[Device], manifest: dict[str, Any]) -> Iterator[str]:
+    devices = manifest["devices"]
+    for entry in _entries(manifest):
+        if "hazard" in entry and devices[entry["device"]]["backend"] == "openvino":
+            yield f"{entry['hazard']}; ONNX Runtime runs its stage, so the plan's timings do not hold"
     if described := [device.name for device in used if device.backend is None]:
         yield f"the devices {some(described)} are only described; set their targets in {MANIFEST} (now CPU)"
     if moved := [d.name for d in used if d.backend not in (None, devices[d.name]["backend"])]:
@@ -108,8 +149,10 @@ def _load_once(folder: Path, used: list[Device], devices: dict[str, dict[str, An
     ] + [device.name for device in used if device.backend is None]
     try:
         _read_as_a_new_process(folder)
-        runner.PlacedModel(folder, devices={x: {"target": "CPU", "options": {}} for x in absent}).close()
-    except (RuntimeError, runner.RefusedError) as error:
+        on_cpu = {"target": "CPU", "options": {}, "precision": None}
+        with warnings.catch_warnings(action="ignore"):  # the notes say the same
+            PlacedModel(folder, devices=dict.fromkeys(absent, on_cpu)).close()
+    except (RuntimeError, RefusedError) as error:
         reason = openvino_reason(error).replace(f"{folder}/", "")
         if not absent or "cannot read" in reason:
             raise PlacementError(f"the export does not load, so it was not kept: {reason}") from error
@@ -119,46 +162,74 @@ def _load_once(folder: Path, used: list[Device], devices: dict[str, dict[str, An
 def _read_as_a_new_process(folder: Path) -> None:
     """A core that has listed its devices knows their plugins' ops too, which the export's core will not."""
     if files := sorted(folder.glob("*.xml")):
-        core = runner.new_openvino_core()
+        core = new_openvino_core()
         for path in files:
-            runner.read_openvino(path, core)
+            read_openvino(path, core)
 
 
 class _Writer:
     """Writes an export's files into its draft folder."""
 
-    def __init__(
-        self, draft: Path, folder: Path, target: str, original: Graph, cluster: Cluster, plan: Plan
-    ) -> None:
+    def __init__(self, draft: Path, folder: Path, target: str) -> None:
         self._draft, self._folder, self._target = draft, folder, target
-        self._original, self._cluster, self._plan = original, cluster, plan
         self._suffix = ".onnx" if target == "onnx" else ".xml"
-        self._whole: Piece | None = None
+        self._entries: dict[str, dict[str, Any]] = {}  # by file
         self._weights: dict[tuple, tuple[int, int]] = {}
 
-    def write_all(self, graph: Graph, devices: dict[str, dict[str, Any]]) -> list[str]:
-        """The models, the script and the manifest. Returns their names."""
-        cluster, plan = self._cluster, self._plan
-        split = len(plan.stages) > 1
-        manifest = {
-            "version": runner.VERSION,
-            "kind": KIND,
-            "model": graph.name,
-            "execution": cluster.execution,
-            "hetero": split and self._target == "openvino" and uses_hetero(graph, cluster, plan),
-            **describe_ends(self._original, any_size=not split),
-            "devices": devices,
-            "stages": self._split(graph) if split else [self._unsplit(plan.stages[0].device)],
-            "fallbacks": [
-                {"sizes": each.sizes, "work": each.work, "stage": self._unsplit(each.device)}
-                for each in plan.fallbacks
-            ],
-        }
+    def stages(self, steps: Sequence[Step], stem: str) -> list[dict[str, Any]]:
+        """Write a file for each, unless it is there, and return their entries in the manifest."""
+        entries = []
+        for number, step in enumerate(steps, 1):
+            name = stem + (f"{number:0{len(str(len(steps)))}}" if len(steps) > 1 else "") + self._suffix
+            if name not in self._entries:
+                piece = step.piece(any_size=True)
+                self._entries[name] = stage_entry(piece) | self._checks(piece)
+                self._save(piece, name)
+            twin = {} if step.same_as is None else {"same_as": step.same_as}
+            own = {"alone_for": step.alone_for, **twin}
+            entries.append({"file": name, "device": step.device.name, **self._entries[name], **own})
+        return entries
+
+    def _checks(self, piece: Piece) -> dict[str, Any]:
+        """Every ONNX stage has them, since a user may move it to OpenVINO in the manifest."""
+        checks = openvino_checks(piece)
+        if self._target == "openvino" and "hazard" in checks:
+            raise PlacementError(f"{checks['hazard']}; export it --to onnx")
+        return checks
+
+    def for_hetero(self, graph: Graph, steps: Sequence[Step]) -> dict[str, Any]:
+        """Write the whole model and its affinities, and return what a call of it must check."""
+        if len(steps) == 1:
+            nodes = read_openvino(self._draft / "model.xml").get_ops()
+            step_of, limits = (
+                {x.friendly_name: 0 for x in nodes},
+                self._entries["model.xml"].get("limits", {}),
+            )
+        else:
+            progress.report("converting the model")
+            model, step_of = join_openvino(graph, [step.ops or tuple(step.model.position) for step in steps])
+            self._save_ir(model, "model.xml")
+            checks = (openvino_checks(whole(each, serving=True)) for each in models_of(graph))
+            limits = {name: limit for each in checks for name, limit in each.get("limits", {}).items()}
+        affinity = {node: steps[number].device.name for node, number in step_of.items()}
+        with self._writing("affinity.json") as path:
+            path.write_text(json.dumps(affinity, indent=2) + "\n")
+        return {"limits": limits}
+
+    def finish(self, manifest: dict[str, Any]) -> list[str]:
+        """Write the code and the manifest. Returns the names of all files."""
+        sources = sorted(Path(runner.__file__).parent.glob("*.py"))
+        package = "runner_" + hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:8]
+        with self._writing(package) as path:
+            path.mkdir()
+            for source in sources:
+                shutil.copyfile(source, path / source.name)
         with self._writing(SCRIPT.name) as path:
-            shutil.copyfile(runner.__file__, path)
-        manifest["files"] = files = sorted([MANIFEST, *(path.name for path in self._draft.iterdir())])
+            script = Path(__file__).with_name("script.py").read_text("utf-8")
+            path.write_text(script.replace('RUNNER = "runner"', f'RUNNER = "{package}"'), "utf-8")
+        files = sorted([MANIFEST, *(path.name for path in self._draft.iterdir())])
         with self._writing(MANIFEST) as path:
-            path.write_text(json.dumps(manifest, indent=2) + "\n")
+            path.write_text(json.dumps(manifest | {"files": files}, indent=2) + "\n")
         return files
 
     @contextmanager
@@ -170,38 +241,10 @@ class _Writer:
             reason = getattr(error, "strerror", None) or openvino_reason(error)
             raise InputError(f"{self._folder / name}: cannot be written: {reason}") from error
 
-    def _unsplit(self, device: str) -> dict[str, Any]:
-        """The original model, which takes any size that its file does."""
-        is_only_stage = len(self._plan.stages) == 1
-        name = ("model" if is_only_stage else "unsplit") + self._suffix
-        if self._whole is None:
-            self._whole = whole(self._original, serving=True, any_size=True)
-            model = self._save(self._whole, name)
-            if is_only_stage and self._target == "openvino":
-                self._save_affinity({node.friendly_name: 0 for node in model.get_ops()})
-        goal = tuned_for(self._original, self._cluster, self._cluster.device(device), self._plan.objective)
-        return {"file": name, "device": device, **stage_entry(self._whole, goal)}
-
-    def _split(self, graph: Graph) -> list[dict[str, Any]]:
-        stages, entries = self._plan.stages, []
-        if self._target == "openvino":
-            progress.report("converting the model")
-            model, stage_of = join_openvino(graph, [stage.ops for stage in stages])
-            self._save_ir(model, "model.xml")
-            self._save_affinity(stage_of)
-        for number, stage in enumerate(stages, 1):
-            name = f"stage{number:0{len(str(len(stages)))}}{self._suffix}"
-            self._save(piece := cut(graph, stage.ops, serving=True), name)
-            entries.append({"file": name, "device": stage.device, **stage_entry(piece)})
-        for number, first in twin_stages(graph, self._cluster, self._plan).items():
-            entries[number]["same_as"] = first
-        return entries
-
-    def _save(self, piece: Piece, name: str) -> Any:
+    def _save(self, piece: Piece, name: str) -> None:
         progress.report(f"writing {name}")
         if self._target == "openvino":
-            self._save_ir(converted := to_openvino(piece), name)
-            return converted
+            return self._save_ir(to_openvino(piece), name)
         from placement.graphs.formats.onnx_data import has_external_data, move_weights
 
         if has_external_data(piece.model):
@@ -209,15 +252,9 @@ class _Writer:
                 move_weights(piece.model, piece.source.folder, path, self._weights)
         with self._writing(name) as path:
             path.write_bytes(piece.model.SerializeToString())
-        return piece.model
 
     def _save_ir(self, model: Any, name: str) -> None:
         import openvino
 
         with self._writing(name) as path:
             openvino.save_model(model, path, compress_to_fp16=False)
-
-    def _save_affinity(self, stage_of: dict[str, int]) -> None:
-        affinity = {node: self._plan.stages[number].device for node, number in stage_of.items()}
-        with self._writing("affinity.json") as path:
-            path.write_text(json.dumps(affinity, indent=2) + "\n")

@@ -2,8 +2,8 @@
 
 import json
 import os
+import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,7 +15,7 @@ from placement.graphs.files import PathLike, naming, read_json, write_atomically
 
 MANIFEST, KIND = "manifest.json", "device-placement export"
 # A draft is locked while its export lives. Once its files are complete, it lists those that they replace.
-DRAFT, LOCK, FILES, REPLACED = ".draft-", "lock", "files", "replaced.json"
+DRAFT, LOCK, FILES, COPY, REPLACED = ".draft-", "lock", "files", "copy", "replaced.json"
 
 
 @contextmanager
@@ -28,7 +28,8 @@ def replacing(folder: PathLike) -> Iterator[Path]:
     with naming(folder):
         target.mkdir(parents=True, exist_ok=True)
         _clear_abandoned(target)
-        draft = Path(tempfile.mkdtemp(prefix=DRAFT, dir=target))
+        # Not mkdtemp, whose folder only its owner could read.
+        (draft := target / f"{DRAFT}{secrets.token_hex(4)}").mkdir()
     try:
         with FileLock(draft / LOCK):
             (draft / FILES).mkdir()
@@ -37,7 +38,7 @@ def replacing(folder: PathLike) -> Iterator[Path]:
             _move(draft, target)
     except OSError as error:
         name = Path(error.filename or "").name
-        where = target if name.startswith((DRAFT, LOCK, FILES)) else target / name
+        where = target if name.startswith((DRAFT, LOCK, FILES, COPY)) else target / name
         raise InputError(f"{where}: {error.strerror or error}") from error
     finally:
         if not (draft / REPLACED).exists():  # otherwise the next export finishes the move
@@ -51,7 +52,7 @@ def _clear_abandoned(target: Path) -> None:
     for draft in target.glob(f"{DRAFT}*/"):
         with suppress(TimeoutError):
             with FileLock(draft / LOCK, timeout=0):
-                if (draft / REPLACED).exists():
+                if (draft / REPLACED).exists() and (draft / FILES / MANIFEST).exists():
                     _move(draft, target)
             shutil.rmtree(draft, ignore_errors=True)
 
@@ -66,14 +67,33 @@ def _record_replaced(draft: Path, target: Path) -> None:
 
 
 def _move(draft: Path, target: Path) -> None:
-    """Safe to repeat. There is no manifest meanwhile, so a mix of old and new files is never loaded."""
-    left = sorted(os.listdir(draft / FILES), key=lambda name: name == MANIFEST)
-    obsolete = [*read_json(draft / REPLACED)["obsolete"], *[MANIFEST] * (MANIFEST in left)]
-    for name in sorted(set(os.listdir(target)).intersection(obsolete), key=lambda name: name != MANIFEST):
-        (target / name).unlink()
-    for name in left:
-        os.replace(draft / FILES / name, target / name)
+    """Safe to repeat, and the folder loads at every moment: as the old export, or as the new one.
+
+    The code comes first, since it reads old manifests too. While the other files are copied, the manifest
+    sends it to the draft.
+    """
+    files = draft / FILES
+    names = sorted(set(os.listdir(files)) - {MANIFEST})
+    code = [*filter(lambda x: (files / x).is_dir(), names), *(x for x in names if x.endswith(".py"))]
+    for name in code:
+        _copy(files / name, target / name, draft)
+    manifest = read_json(files / MANIFEST)
+    write_atomically(target / MANIFEST, json.dumps(manifest | {"draft": f"{draft.name}/{FILES}"}))
+    for name in (*(name for name in names if name not in code), MANIFEST):
+        _copy(files / name, target / name, draft)
+    for name in set(os.listdir(target)).intersection(read_json(draft / REPLACED)["obsolete"]):
+        shutil.rmtree(target / name) if (target / name).is_dir() else (target / name).unlink()
     (draft / REPLACED).unlink()
+
+
+def _copy(source: Path, destination: Path, draft: Path) -> None:
+    """It never writes into the old file, which a server may have mapped."""
+    if source.is_dir():
+        destination.mkdir(exist_ok=True)
+        for file in source.iterdir():
+            _copy(file, destination / file.name, draft)
+    else:
+        os.replace(shutil.copyfile(source, draft / COPY), destination)
 
 
 def _earlier_files(folder: Path) -> list[str]:

@@ -1,14 +1,12 @@
 """Proof on real devices: a plan counts as faster only if it measures faster, with the same outputs.
 
-`prove` in contest.py takes four steps:
-1. Check and time the unsplit model on each kind of device (baselines.py, reference.py).
-2. Check and time a few splits (candidates.py) in heats: short runs beside the fastest so far (race.py).
-3. Time the best split and the best unsplit plans afresh in a final, which a sign test decides (final.py).
-   A range of sizes has a final at several of them (ranges.py).
-4. Time the winner again while another program keeps one core busy (final.py).
+`search_and_measure` in placement/api.py calls the steps in order:
+1. vetting.py     runs the unsplit model on each runtime, and mends the costs if that shows them wrong.
+2. candidates.py  picks the splits that are worth measuring.
+3. race.py        checks their outputs (reference.py), and times them in heats beside the unsplit model.
+4. verdict.py     times the best afresh (final.py; over a range, ranges.py), and chooses.
 """
 
-from placement.proof.contest import prove
 from placement.proof.replay import Replay, compile_plan, measure, replay
 
-__all__ = ["Replay", "compile_plan", "measure", "prove", "replay"]
+__all__ = ["Replay", "compile_plan", "measure", "replay"]

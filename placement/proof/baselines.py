@@ -13,8 +13,11 @@ from placement.envs.executors.backends import kind_of
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
 from placement.envs.simulator import simulate
+from placement.graphs.formats.pieces import models_of
+from placement.graphs.rewrites.model_lists import SEPARATOR
 
 CLOSE = 1.25  # a ratio that noise can account for
+MAX_MIXES = 2
 
 
 def _predicted(problem: Problem, preferred: str | None) -> dict[Plan, float]:
@@ -32,11 +35,32 @@ def _predicted(problem: Problem, preferred: str | None) -> dict[Plan, float]:
             plan = unsplit_plan(graph, device.name, problem.objective)
             if (schedule := simulate(unpinned, plan)).feasible:
                 options[kind_of(device)] = plan, schedule.latency
-    return dict(sorted(options.values(), key=lambda option: option[1]))
+    found = dict(options.values()) | _mixes(unpinned)
+    return dict(sorted(found.items(), key=lambda option: option[1]))
+
+
+def _mixes(problem: Problem) -> dict[Plan, float]:
+    """Several models in turn on the widest set of cores, each on one of the runtimes that suit it."""
+    graph, devices = problem.graph, problem.cluster.devices
+    widest = max((device.cores for device in devices), key=len)
+    columns = [column for column, device in enumerate(devices) if device.cores == widest and device.backend]
+    if len(models := models_of(graph)) == 1 or len(columns) < 2:
+        return {}
+    table = np.where(problem.allowed, problem.seconds, np.inf)[:, columns]
+    seconds = np.array([table[[graph.position[op] for op in model.position]].sum(axis=0) for model in models])
+    best = seconds.argmin(axis=1)
+    choices = [best]
+    for model, own in enumerate(seconds):  # a profile cannot part runtimes that are close
+        if (second := own.argsort()[1]) != best[model] and own[second] <= CLOSE * own.min():
+            choices.append(np.where(np.arange(len(models)) == model, second, best))
+    names = [[devices[columns[column]].name for column in choice] for choice in choices]
+    plans = [unsplit_plan(graph, SEPARATOR.join(x), problem.objective) for x in names if len(set(x)) > 1]
+    schedules = {plan: simulate(problem, plan) for plan in plans[:MAX_MIXES]}
+    return {plan: schedule.latency for plan, schedule in schedules.items() if schedule.feasible}
 
 
 def unsplit_options(problem: Problem, preferred: str | None = None) -> list[Plan]:
-    """The whole model on one real device of each kind that can hold and run it, best predicted first."""
+    """Each model whole, on a real device of each kind that can hold and run it. Best predicted first."""
     return list(_predicted(problem, preferred))
 
 
@@ -57,15 +81,7 @@ def likely_baselines(problem: Problem, preferred: str | None = None) -> dict[Pla
     return {plan: seconds for plan, seconds in options.items() if not is_beaten(plan)}
 
 
-def backends_of(problem: Problem, plan: Plan) -> set[str | None]:
-    names = {stage.device for stage in plan.stages} | {fallback.device for fallback in plan.fallbacks}
-    return {problem.cluster.device(name).backend for name in names}
-
-
-def without_backends(problem: Problem, backends: Collection[str | None]) -> Problem:
-    """Raises InfeasibleError if some op can then run nowhere."""
-    if not backends:
-        return problem
-    banned = [device.backend in backends for device in problem.cluster.devices]
-    costs = replace(problem.costs, seconds=np.where(banned, np.inf, problem.seconds))
-    return Problem(problem.graph, problem.cluster, costs=costs, objective=problem.objective)
+def backends_of(problem: Problem, plan: Plan, ops: Collection[str]) -> set[str | None]:
+    """Those that run any of these ops of the original model. Shards count whole."""
+    stages = (stage for stage in plan.stages if plan.rewrites or any(op in ops for op in stage.ops))
+    return {problem.cluster.device(stage.device).backend for stage in stages}

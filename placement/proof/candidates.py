@@ -1,15 +1,20 @@
-"""Which splits are worth measuring: those of a first search, of further ones, and with shards."""
+"""Which further problems are worth a search, and which of the searches' splits are worth measuring."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple
 
 from placement.envs.executors.state import gather_state
+from placement.envs.measure.workload import Workload
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
 from placement.envs.simulator import simulate
+from placement.graphs import progress
+from placement.graphs.formats.dims import ranges_in
+from placement.proof import ranges
 from placement.proof.baselines import unsplit_options
+from placement.proof.earlier_runs import Losers
 from placement.proof.final import LEAST_GAIN
 from placement.proof.sharding import shard_plans
 from placement.proof.variety import on_one_runtime, varied, with_overheads_times
@@ -22,16 +27,68 @@ MAX_PREDICTED_RATIO = 1.15  # a plan is not measured if its prediction is this f
 # Cuts cost more than a profile shows, so a plan of many stages must promise a larger gain.
 MARGIN_PER_STAGE, MAX_MARGIN = 0.005, 0.2
 BETTER_THAN_PLAIN_SHARDS = 1.05
+START_AFRESH = "`placement profile` starts afresh"
 
 
-class Search(Protocol):
-    """The method that found the first plans."""
+class Variant(NamedTuple):
+    """Another problem whose plans serve the model too: with other overheads, or with the batch in shards."""
 
-    repeats: bool  # it is quick enough to run again
-    mixes: bool  # it is `auto`, the only method that may return a plan of another
+    problem: Problem
+    plain: Plan | None = None  # for shards: one on each device
+    start: Plan | None = None  # the same, if it is good enough to measure and to search from
+    is_searched: bool = True
 
-    def again(self, problem: Problem, start: Plan | None = None) -> list[Plan]:
-        """Its feasible plans for another problem, best first; none if its budget is spent."""
+
+class Candidates(NamedTuple):
+    splits: list[Plan]
+    workload: Workload  # that all of them can run
+    notes: tuple[str, ...]
+
+
+def variants_of(problem: Problem, best: Plan, shards: bool, mixes: bool) -> Iterator[Variant]:
+    """`best` is the first search's plan. Only a method that `mixes` may return a plan that it did not find.
+
+    Overheads are known only roughly. They are raised after a plan of many stages, and lowered after no split.
+    """
+    if not 1 < len(best.stages) <= FEW_STAGES:
+        factor = OVERHEAD_ERROR if len(best.stages) > 1 else 1 / OVERHEAD_ERROR
+        yield Variant(with_overheads_times(problem, factor))
+    if shards:
+        progress.report("looking for a batch to cut into shards")
+        limit = _shard_limit(problem)
+        for number, (sharded, plain) in enumerate(shard_plans(problem, limit)):
+            schedule = simulate(sharded, plain)
+            is_good = mixes and schedule.feasible and schedule.seconds <= limit
+            yield Variant(sharded, plain, plain if is_good else None, is_searched=number == 0)
+
+
+def choose_candidates(
+    problem: Problem,
+    plans: Sequence[Plan],
+    found: Sequence[tuple[Variant, Sequence[Plan]]],
+    count: int,
+    mixes: bool,
+) -> Candidates:
+    """`count` of the first search's `plans`, or one less if a variant has `found` one; and any shards."""
+    splits = worth_measuring(problem, plans, keep_first=not mixes)[:count]
+    sharded: list[Plan] = []
+    for variant, others in found:
+        if variant.plain is None:
+            splits = [*splits[:1], *worth_measuring(variant.problem, others, splits[:1])[:1]]
+        else:
+            sharded += _good_shards(problem, variant, variant.plain, others)
+    workload = ranges.heat_workload(problem)
+    dims = ranges_in(problem.graph.source.dims)
+    if sharded and sharded[0].rewrites[0]["dim"] in dims:
+        # Over a range of batches, shards need an unsplit plan for the sizes that they cannot cut.
+        has_fallback = any(simulate(problem, plan).feasible for plan in unsplit_options(problem))
+        workload = ranges.suited_to(sharded[0], workload, dims)
+        sharded = [plan for plan in sharded if has_fallback and ranges.serves(plan, workload)]
+    losers = Losers(problem)
+    kept = [plan for plan in (*splits, *sharded) if plan not in losers]
+    skipped = len(splits) + len(sharded) - len(kept)
+    note = f"{skipped} of the splits lost in an earlier run and were not timed; {START_AFRESH}"
+    return Candidates(kept, workload, (note,) * bool(skipped))
 
 
 def worth_measuring(
@@ -53,34 +110,17 @@ def worth_measuring(
     )
 
 
-def first_splits(problem: Problem, plans: Sequence[Plan], search: Search | None) -> list[Plan]:
-    """The first search's best splits, and one from a second search if the overheads may have misled it.
-
-    Overheads are known only roughly. They are raised after a plan of many stages, and lowered after no split.
-    """
-    splits = worth_measuring(problem, plans, keep_first=search is None or not search.mixes)
-    if search is None or not search.repeats:
-        return splits[:SPLITS_OF_ONLY_SEARCH]
-    if not plans or 1 < len(plans[0].stages) <= FEW_STAGES:
-        return splits[:SPLITS_PER_SEARCH]
-    skewed = with_overheads_times(problem, OVERHEAD_ERROR if len(plans[0].stages) > 1 else 1 / OVERHEAD_ERROR)
-    return [*splits[:1], *worth_measuring(skewed, search.again(skewed), splits[:1])[:1]]
-
-
-def sharded_splits(problem: Problem, search: Search) -> list[Plan]:
+def _shard_limit(problem: Problem) -> float:
     """Smaller batches suit the caches, so shards are measured even if they are predicted to lose a little."""
     unsplit = [simulate(problem, plan).seconds for plan in unsplit_options(problem)]
-    limit = MAX_PREDICTED_RATIO * min(unsplit, default=math.inf)
-    found: list[Plan] = []
-    # A plain plan has one shard on each device. Only the best set of devices also gets a search.
-    for number, (sharded, plain) in enumerate(shard_plans(problem, limit)):
-        schedule = simulate(sharded, plain)
-        has_plain = search.mixes and schedule.feasible and schedule.seconds <= limit
-        if has_plain:
-            found.append(plain)
-        for plan in search.again(sharded, plain if has_plain else None)[:1] if number == 0 else ():
-            plan = replace(plan, rewrites=plain.rewrites)
-            to_beat = schedule.seconds / BETTER_THAN_PLAIN_SHARDS if has_plain else limit
-            if len(plan.stages) > 1 and simulate(sharded, plan).seconds <= to_beat:
-                found.append(plan)
+    return MAX_PREDICTED_RATIO * min(unsplit, default=math.inf)
+
+
+def _good_shards(problem: Problem, variant: Variant, plain: Plan, searched: Sequence[Plan]) -> list[Plan]:
+    found, to_beat = [], _shard_limit(problem)
+    if variant.start is not None:
+        found, to_beat = [plain], simulate(variant.problem, plain).seconds / BETTER_THAN_PLAIN_SHARDS
+    for plan in (replace(plan, rewrites=plain.rewrites) for plan in searched[:1]):
+        if len(plan.stages) > 1 and simulate(variant.problem, plan).seconds <= to_beat:
+            found.append(plan)
     return found

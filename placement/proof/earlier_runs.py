@@ -17,11 +17,18 @@ STALE_SECONDS = 1e-3  # smaller differences are within the noise of one call
 STALE_NOTE = "the cached profile was far from what was measured now, so the model was profiled again"
 
 
+def may_be_stale(problem: Problem) -> bool:
+    """Throughput cannot show it: it runs copies side by side, which the simulator does not model."""
+    return (
+        isinstance(problem.costs, ProfiledCosts)
+        and problem.costs.from_cache
+        and problem.objective == "latency"
+    )
+
+
 def is_stale(problem: Problem, measured: Mapping[Plan, float]) -> bool:
     """Whether the costs are from the cache, and mispredict these unsplit plans."""
-    if not (isinstance(problem.costs, ProfiledCosts) and problem.costs.from_cache):
-        return False
-    if problem.objective != "latency":  # copies side by side, which the simulator does not model
+    if not may_be_stale(problem):
         return False
     pairs = [sorted((simulate(problem, plan).seconds, seconds)) for plan, seconds in measured.items()]
     errors = [more / less if more > less + STALE_SECONDS else 1.0 for less, more in pairs] or [1.0]
@@ -29,8 +36,7 @@ def is_stale(problem: Problem, measured: Mapping[Plan, float]) -> bool:
 
 
 def profiled_again(problem: Problem, refresh: bool = True) -> Problem:
-    costs = profile_costs(problem.graph, problem.cluster, refresh)
-    return Problem(problem.graph, problem.cluster, costs=costs, objective=problem.objective)
+    return problem.with_costs(profile_costs(problem.graph, problem.cluster, refresh))
 
 
 class Losers:

@@ -11,6 +11,8 @@ from placement.envs.problem import Problem
 from placement.envs.simulator import simulate
 from placement.graphs import progress
 from placement.graphs.errors import some
+from placement.graphs.formats.dims import ranges_in
+from placement.proof.baselines import likely_baselines
 from placement.proof.reference import Reference
 
 SECONDS_A_PLAN = 0.15
@@ -28,11 +30,15 @@ def describe(plan: Plan) -> str:
 class Race:
     """The record of the plans that were tried on one workload: each has `seconds`, or is in `failures`."""
 
-    def __init__(self, problem: Problem, reference: Reference, workload: Workload = EXAMPLE) -> None:
+    def __init__(
+        self, problem: Problem, reference: Reference, workload: Workload = EXAMPLE, step: str = "measuring"
+    ) -> None:
         self.problem, self.reference, self.workload = problem, reference, workload
+        self.baselines = list(likely_baselines(problem))  # the unsplit plans that a split must beat
+        self.ranges = ranges_in(problem.graph.source.dims)
         self.seconds: dict[Plan, float] = {}  # all on the scale of the first heat
         self.failures: dict[Plan, str] = {}
-        self.step = "measuring"  # for progress reports
+        self.step = step  # for progress reports
         self.allowed = cache(lambda plan: simulate(problem, plan).feasible)  # by the hard limits
 
     def best(self, among: Iterable[Plan] | None = None) -> Plan | None:

@@ -1,11 +1,12 @@
 """A plan for a range of sizes: finals at both ends and between them, and what runs at which size."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
 
-from placement.envs.executors import unsplit_plan
+from placement.envs.executors.backends import unsplit_device, unsplit_plan
 from placement.envs.measure.workload import Workload
 from placement.envs.plan import Fallback, Plan
 from placement.envs.problem import Problem
@@ -28,6 +29,11 @@ def middle_of(ranges: Mapping[str, Range]) -> Workload:
     return Workload(
         tuple((name, (low + high) // 2 + (low + high) % 2) for name, (low, high) in ranges.items())
     )
+
+
+def heat_workload(problem: Problem) -> Workload:
+    """The top of a range can take seconds a call, so checks and heats run at its middle."""
+    return middle_of(ranges_in(problem.graph.source.dims))
 
 
 def suited_to(split: Plan | None, workload: Workload, ranges: Mapping[str, Range]) -> Workload:
@@ -116,7 +122,7 @@ def _with_fallbacks(problem: Problem, finals: Sequence[Final]) -> Plan:
     fallbacks = []
     for (unsplit, is_main), group in groupby(_stretches(finals, main), key=lambda stretch: stretch[1]):
         works = [work for work, _ in group]
-        device, work = unsplit.stages[0].device, (works[0][0], works[-1][1])
+        device, work = unsplit_device(unsplit), (works[0][0], works[-1][1])
         for sizes in uneven if is_main else [{}]:
             fallbacks.append(Fallback(device, sizes, work=work))
     return replace(main, fallbacks=fallbacks)
@@ -141,10 +147,7 @@ def _stretches(finals: Sequence[Final], main: Plan) -> list[tuple[Range, tuple[P
 
 def _fits(problem: Problem, plan: Plan) -> bool:
     """A fallback's weights stay loaded beside the plan's."""
-    peaks, graph = simulate(problem, plan).peak_memory, problem.graph
+    peaks = Counter(simulate(problem, plan).peak_memory)
     for name in {fallback.device for fallback in plan.fallbacks}:
-        device = problem.cluster.device(name)
-        alone = simulate(problem, unsplit_plan(graph, name)).peak_memory[name]
-        if device.memory is not None and peaks[name] + alone > device.memory - device.reserve:
-            return False
-    return True
+        peaks.update(simulate(problem, unsplit_plan(problem.graph, name)).peak_memory)
+    return all(d.memory is None or peaks[d.name] <= d.memory - d.reserve for d in problem.cluster.devices)

@@ -1,8 +1,6 @@
 """What a plan's outputs are held against: the original model, on a runtime of its own where there is one."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -11,6 +9,7 @@ import psutil
 from placement.envs.cluster import Device
 from placement.envs.executors import Comparison, unsplit_plan
 from placement.envs.executors.backends import installed_backends
+from placement.envs.executors.comparison import PRECISION_OF_TYPE, QUANTISED
 from placement.envs.executors.cores import thread_count
 from placement.envs.measure.bench import Outputs
 from placement.envs.measure.stopwatch import Stopwatch
@@ -19,18 +18,13 @@ from placement.envs.plan import Plan
 from placement.envs.problem import Problem
 from placement.envs.workers import Outcome
 from placement.graphs.errors import InputError
-from placement.proof.baselines import backends_of, likely_baselines, unsplit_options
+from placement.graphs.formats.pieces import models_of, openvino_hazards
+from placement.graphs.graph import Graph
+from placement.graphs.ops import QUANTISED_OPS
+from placement.proof.baselines import backends_of, unsplit_options
 
 REFERENCE_BACKEND = "onnxruntime"  # it defines what an ONNX model means
 COPIES_OF_WEIGHTS = 3  # what running a model whole may take of the host's memory
-# Runtimes round quantised ops differently, and both are right. A larger difference is a fault.
-QUANTISED_TOLERANCE = 0.25
-QUANTISED_OPS = ("Quantize", "QLinear", "Integer", "NBits")
-
-
-def disagreement_note(kept: Iterable[str | None]) -> str:
-    names = " and ".join(sorted(map(str, kept)))
-    return f"the runtimes disagree on this model's outputs, so the plan keeps to {names}"
 
 
 def _hosts(problem: Problem) -> dict[str, Device]:
@@ -52,29 +46,34 @@ def _hosts(problem: Problem) -> dict[str, Device]:
     }
 
 
+def _precisions_behind(graph: Graph) -> dict[str, set[str]]:
+    """For each output, the coarse types and the quantised ops that it depends on."""
+    found = {name: {PRECISION_OF_TYPE.get(tensor.dtype, "f32")} for name, tensor in graph.tensors.items()}
+    for op in graph.ops:
+        is_quantised = any(word in op.type for word in QUANTISED_OPS)
+        read = set[str]().union(*map(found.__getitem__, op.inputs), [QUANTISED] * is_quantised)
+        for name in op.outputs:
+            found[name] |= read
+    return {name: found[name] for name in graph.outputs}
+
+
 class Reference:
     """Runs plans in a worker, and says whether their outputs are right. It owns the `stopwatch`."""
 
     def __init__(self, problem: Problem, ray: str | None = None) -> None:
         self._problem, graph, cluster = problem, problem.graph, problem.cluster
         hosts = dict(sorted(_hosts(problem).items(), key=lambda host: host[0] != REFERENCE_BACKEND))
+        if REFERENCE_BACKEND in hosts and not all(x.can_be_checked for x in openvino_hazards(graph).values()):
+            hosts.pop("openvino", None)  # it may not run the model whole
         self._unsplit = {backend: unsplit_plan(graph, device.name) for backend, device in hosts.items()}
         devices = list(dict.fromkeys([*cluster.devices, *hosts.values()]))
         self.stopwatch = Stopwatch(graph, replace(cluster, devices=devices), problem.objective, ray)
         self.is_local = ray is None
         self.runtime: str | None = None  # the one that gave the expected outputs
         self.has_compared = False
-        self._is_quantised = any(word in op.type for op in graph.ops for word in QUANTISED_OPS)
+        self._behind = _precisions_behind(graph)
         self._ran: dict[tuple[Plan, Workload], Outcome] = {}
         self.random: set[str] = set()  # outputs that differ from run to run, and are not compared
-
-    @contextmanager
-    def compiling_baselines(self) -> Iterator[None]:
-        """The worker loads an ONNX model and compiles its unsplit plans while this process works on."""
-        with ThreadPoolExecutor(1) as thread:
-            if self._problem.graph.source.format == "onnx":
-                thread.submit(self.stopwatch.compile, list(likely_baselines(self._problem)))
-            yield
 
     def run(self, plan: Plan, workload: Workload = EXAMPLE, beside: Sequence[Plan] = ()) -> Outcome:
         """Its value is the plan's `Outputs`."""
@@ -104,23 +103,39 @@ class Reference:
     def compare(
         self, plan: Plan, outputs: Outputs, workload: Workload = EXAMPLE, beside: Sequence[Plan] = ()
     ) -> Comparison | None:
-        """A quantised model that stays on one runtime is held to that runtime's rounding."""
+        """An output of quantised ops that one runtime computes alone may follow that runtime's rounding."""
         if (expected := self.expected(workload, beside)) is None:
             return None
-        comparison, self.has_compared = outputs.compare(expected), True
-        backend, *others = backends_of(self._problem, plan)
-        near = self._is_quantised and comparison.largest_error <= QUANTISED_TOLERANCE
-        if not comparison.matches and near and not others and backend in self._unsplit:
-            own = self._on(backend, workload, beside)
-            return comparison if own is None else outputs.compare(own)
-        return comparison
+        comparison, self.has_compared = self._strictly(outputs, expected), True
+        rounded = []
+        for model in models_of(self._problem.graph):
+            names = [x for x in comparison.mismatched if x in model.outputs and QUANTISED in self._behind[x]]
+            backend, *others = backends_of(self._problem, plan, model.position)
+            if (
+                names
+                and not others
+                and backend in self._unsplit
+                and (own := self._on(backend, workload, beside))
+            ):
+                rounded += set(names) - set(self._strictly(outputs, own).mismatched)
+        return self._strictly(outputs, expected, rounded) if rounded else comparison
 
-    def wrong_backends(self, workload: Workload = EXAMPLE, beside: Sequence[Plan] = ()) -> set[str | None]:
-        """The runtimes whose outputs for the unsplit model are not the expected ones."""
-        if (expected := self.expected(workload, beside)) is None:
-            return set()
-        found = {backend: self._on(backend, workload, beside) for backend in self._unsplit}
-        return {name for name, outputs in found.items() if outputs and not outputs.compare(expected).matches}
+    def _strictly(self, found: Outputs, expected: Outputs, but: Collection[str] = ()) -> Comparison:
+        behind = {name: own if name in but else own - {QUANTISED} for name, own in self._behind.items()}
+        return found.compare(expected, behind)
+
+    def disagreeing(
+        self, outputs: Collection[str], workload: Workload, beside: Sequence[Plan]
+    ) -> tuple[set[str], set[str]]:
+        """The runtimes that get some of these outputs wrong, and those that only round them differently."""
+        wrong, rounding = set(), set()
+        if len(self._unsplit) > 1 and (expected := self.expected(workload, beside)) is not None:
+            for backend in self._unsplit:
+                found = self._on(backend, workload, beside)
+                if found and not set(self._strictly(found, expected).mismatched).isdisjoint(outputs):
+                    is_near = set(self._strictly(found, expected, outputs).mismatched).isdisjoint(outputs)
+                    (rounding if is_near else wrong).add(backend)
+        return wrong, rounding
 
     def __enter__(self) -> Self:
         return self

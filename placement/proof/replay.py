@@ -58,8 +58,7 @@ def replay(problem: Problem, plan: Plan, seconds: float = 2.0, ray: str | None =
         outputs = reference.run(plan).unwrap()
         comparison = reference.compare(plan, outputs, beside=[plan])
         # The baseline is chosen on timings of its own, since the least of several noisy figures is too low.
-        race = Race(problem, reference)
-        race.step = "run 2 of 3, the unsplit model"
+        race = Race(problem, reference, step="run 2 of 3, the unsplit model")
         race.run(options)
         baseline = race.best(options)
         progress.report("run 3 of 3: timing the plan beside the unsplit model")

@@ -1,10 +1,10 @@
 """The figures that a proof leaves in a plan's `results`."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from placement.envs.executors.backends import unsplit_device
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
 from placement.envs.simulator import simulate
@@ -38,7 +38,7 @@ def with_results(race: Race, winner: Plan, notes: Sequence[str], figures: dict[s
 def times(seconds: float, baseline: Plan | None, baseline_seconds: float | None) -> dict[str, Any]:
     return {
         "measured_seconds": seconds,
-        "baseline": baseline and baseline.stages[0].device,
+        "baseline": baseline and unsplit_device(baseline),
         "baseline_measured_seconds": baseline_seconds,
     }
 
@@ -68,10 +68,8 @@ def final_figures(finals: Sequence[Final], busy: Busy | None, busy_at: Final) ->
     return figures
 
 
-def corrected_seconds(problem: Problem, fitted: Problem | None, winner: Plan, final: Final) -> float:
-    """From the fitted costs; without those, the prediction scaled by its mean error on the finalists."""
-    if fitted is not None and math.isfinite(seconds := simulate(fitted, winner).seconds):
-        return seconds
+def corrected_seconds(problem: Problem, winner: Plan, final: Final) -> float:
+    """The prediction, scaled by its mean error on the finalists."""
     predicted = sum(simulate(problem, plan).seconds for plan in final.timed)
     measured = sum(measurement.seconds for measurement in final.timed.values())
     return simulate(problem, winner).seconds * measured / (predicted or 1.0)

@@ -51,7 +51,7 @@ def moved_to(cluster: Cluster, plan: Plan, backend: str | None) -> Plan:
     return replace(
         plan,
         stages=[replace(stage, device=moved(stage.device)) for stage in plan.stages],
-        fallbacks=[replace(fallback, device=moved(fallback.device)) for fallback in plan.fallbacks],
+        fallbacks=[each.with_devices(moved) for each in plan.fallbacks],
     )
 
 
@@ -78,4 +78,4 @@ def with_overheads_times(problem: Problem, factor: float) -> Problem:
         link_latency=factor * tables.latency[:-1, :-1],
         cut_seconds=factor * tables.cut_seconds,
     )
-    return Problem(problem.graph, problem.cluster, costs=costs, objective=problem.objective)
+    return problem.with_costs(costs)

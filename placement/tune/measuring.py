@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from placement.envs.executors.values import compare_outputs
+from placement.envs.executors.comparison import compare_outputs
 from placement.envs.measure.timer import MIN_ROUNDS, time_interleaved
 from placement.envs.tuned.identity import Target
 from placement.envs.tuned.program import Input
@@ -91,7 +91,7 @@ class _LoadedBaseline:
         comparison = compare_outputs(_named(run()), self._expected, self._precisions)
         if not comparison.matches:
             name = comparison.mismatched[0]
-            found = f"{comparison.errors[name]:.3g} of its largest value; {comparison.tolerance:g} is allowed"
+            found = f"a share of {comparison.errors[name]:.3g}; {comparison.tolerances[name]:g} is allowed"
             return Timing("wrong", error=f"{name} differs from the default's by {found}")
         error = comparison.largest_error / comparison.tolerance
         default, tuned = timeit(self.default, number=1), timeit(run, number=1)

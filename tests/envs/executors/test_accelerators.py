@@ -21,11 +21,11 @@ from placement.envs.executors import (
     onnxruntime_backend,
     openvino_backend,
     openvino_stage,
-    runner,
     timed_parts,
 )
 from placement.envs.executors.backends import kind_of
 from placement.envs.executors.kernels import Counters, time_pieces
+from placement.envs.executors.runner import openvino_stage as runner
 from placement.envs.measure.timer import time_interleaved
 from placement.graphs.formats.pieces import whole
 from tests.real_devices import load, matmuls
@@ -164,7 +164,7 @@ def intel_laptop(monkeypatch):
     return compiles
 
 
-NPU = pl.Device("npu", backend="openvino", target="NPU")
+NPU = pl.Device("npu", backend="openvino", target="NPU", precision="f16")
 
 
 def test_openvino_lists_only_the_gpus_that_it_supports(intel_laptop):

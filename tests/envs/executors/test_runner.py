@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from placement.envs.executors.runner import Choice, Route, Runner, usable_cores
+from placement.envs.executors.runner.cores import usable_cores
+from placement.envs.executors.runner.routes import Choice, Route, Runner
 
 PATIENCE = 300
 X = {"x": np.ones(1, np.float32)}

@@ -28,6 +28,11 @@ GOOD = {"x": np.zeros((2, 3)), "ids": np.arange(4)}
         ([-np.inf], [np.inf], "f32", False),
         ([[1.0]], [1.0], "f32", False),
         ([100_001], [100_000], "bf16", False),
+        ([[1.7e9, 0], [1.7e9, 0], [1.7e9, 0]], [[1.7e9, 0.1], [1.7e9, 0.3], [1.7e9, 0.6]], "f32", False),
+        ([1e4] * 999 + [0.0], [1e4] * 999 + [0.1], "f32", False),
+        ([1e9, 2.0, 3.1], [1e9, 2.0, 3.0], "f32", False),
+        ([3e4, -2e4, 5.01], [3e4, -2e4, 5.0], "f32", True),  # a sum that nearly cancelled
+        ([0.9, 0.0, 0.0], [0.9, 1e-7, 1e-9], "f32", True),  # the far tail of a sigmoid
     ],
 )
 def test_comparing_outputs(found, expected, precision, matches):

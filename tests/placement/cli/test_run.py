@@ -56,7 +56,7 @@ def test_given_inputs_give_the_right_outputs(flags, split, cli):
 
 
 def test_a_mismatch_is_exit_1(split, cli, monkeypatch):
-    def compare(self, expected):
+    def compare(self, expected, behind):
         return bench.compare_outputs({"y": -self.arrays["y"]}, expected.arrays)
 
     monkeypatch.setattr(bench.Outputs, "compare", compare)

@@ -1,6 +1,7 @@
 """Each export runs in a new process that cannot import this package."""
 
 import json
+import os
 import runpy
 import shutil
 import subprocess
@@ -14,9 +15,9 @@ import onnxruntime
 import pytest
 
 import placement as pl
-from placement.envs.executors.runner import openvino_core
+from placement.envs.executors.runner.exported import PlacedModel
+from placement.envs.executors.runner.openvino_stage import openvino_core
 from placement.export import files
-from placement.export.placed_model import PlacedModel
 from placement.graphs.formats import onnx_data
 from tests.builders import plan_of, two_devices
 from tests.conftest import ROOT
@@ -153,7 +154,7 @@ def test_several_models_answer_one_request(cli, tmp_path, target, split):
 
     requests = [{"first/x": samples.noise(2, 8) * n, "second/x": samples.noise(n, 8)} for n in (1, 2, 5)]
     with runpy.run_path(str(tmp_path / "out" / "placed_model.py"))["PlacedModel"]() as model:
-        assert len(model.stages) == len(stages)
+        assert len(model.stages) == len(models)
         results = [*map(model, requests), *model.stream(requests)]
         with pytest.raises(ValueError, match="'second/x' are missing"):
             model({"first/x": samples.noise(2, 8)})
@@ -207,11 +208,12 @@ def test_a_new_export_replaces_only_the_old_one(export):
     _, folder, _ = export(samples.diamond(), SPLIT, two_devices(), "onnx")
     (folder / "notes.txt").write_text("mine")
     export(samples.diamond(), ["A: a b c d e y"], two_devices(), "onnx")
-    before = {file.name: file.read_bytes() for file in folder.iterdir()}
+    before = {file.name: file.read_bytes() for file in folder.glob("*.*")}
     assert sorted(before) == ["manifest.json", "model.onnx", "notes.txt", "placed_model.py"]
+    assert len(list(folder.glob("runner_*"))) == 1
     outcome = export(samples.running_sum(), ["A: before read sum", "B: store after"], cores(), "openvino")[2]
     assert (outcome.status, "must be in one stage" in outcome.err) == (2, True)
-    assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
+    assert {file.name: file.read_bytes() for file in folder.glob("*.*")} == before
 
 
 def test_refusals_name_the_cause_and_write_nothing(export, tmp_path):
@@ -227,8 +229,8 @@ def test_a_stored_export_opens_and_a_newer_one_is_refused(tmp_path):
     with PlacedModel(SAMPLE) as model:
         assert model({"x": [-1, 2]})["y"].tolist() == [0, -2]
     manifest = shutil.copytree(SAMPLE, tmp_path / "newer") / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 3'))
-    with pytest.raises(ValueError, match="manifest version 3 is newer"):
+    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 4'))
+    with pytest.raises(ValueError, match="manifest version 4 is newer"):
         PlacedModel(manifest.parent)
 
 
@@ -276,24 +278,31 @@ def test_a_write_that_fails_names_its_file(tmp_path, target, name):
 
 
 KILLED = """
-import json, os, sys
-from placement.export.folder import KIND, replacing
-moves, move = iter(range(int(sys.argv[2]))), os.replace
+import os, sys
+from placement.export import folder
+moves, move = iter(range(int(sys.argv[3]))), os.replace
 os.replace = lambda *paths: move(*paths) if next(moves, None) is not None else os._exit(9)
-with replacing(sys.argv[1]) as draft:
-    for name in ("stage1.onnx", "stage7.onnx", "stage8.onnx"):
-        (draft / name).write_text("new")
-    names = [*os.listdir(draft), "manifest.json"]
-    (draft / "manifest.json").write_text(json.dumps({"kind": KIND, "files": names}))
+with folder.replacing(sys.argv[1]) as draft:
+    folder.shutil.copytree(sys.argv[2], draft, dirs_exist_ok=True)
 """
 
 
-@pytest.mark.parametrize("moves", [0, 3])
-def test_a_killed_export_leaves_no_mixture_and_the_next_leaves_no_draft(export, moves):
-    _, folder, _ = export(samples.diamond(), SPLIT, two_devices(), "onnx")
-    before = sorted(folder.iterdir())
-    assert subprocess.run([sys.executable, "-c", KILLED, folder, str(moves)], cwd=ROOT).returncode == 9
-    assert list(folder.glob(".draft-*"))
-    assert (folder / "manifest.json").exists() == (moves == 0)
-    assert export(samples.diamond(), SPLIT, two_devices(), "onnx")[2].status == 0
-    assert sorted(folder.iterdir()) == before
+def test_a_killed_export_leaves_one_whole_export_and_the_next_leaves_no_draft(export, tmp_path):
+    def squared(factor):
+        return samples.parse(
+            "g (float[1] x) => (float[1] y) { a = Mul(x, k)  y = Mul(a, k) }", k=np.float32([factor])
+        )
+
+    _, old, _ = export(squared(2), ("A: a", "B: y"), two_devices(), "onnx", "old")
+    _, new, _ = export(squared(3), ("A: a", "B: y"), two_devices(), "onnx", "new")
+    answers, moves = [], len(list(new.rglob("*.*"))) + 2
+    for count in (0, 1, *range(moves - 5, moves + 1)):
+        folder = shutil.copytree(old, tmp_path / f"killed{count}")
+        status = subprocess.run([sys.executable, "-c", KILLED, folder, new, str(count)], cwd=ROOT).returncode
+        assert (status, bool(list(folder.glob(".draft-*")))) == ((9, True) if count < moves else (0, False))
+        with runpy.run_path(str(folder / "placed_model.py"))["PlacedModel"]() as model:
+            answers.append(model({"x": [1.0]})["y"].item())
+    assert answers == sorted(answers) and set(answers) == {4, 9}  # a mixture would give 6
+    folder = tmp_path / f"killed{moves - 2}"
+    assert export(squared(2), ("A: a", "B: y"), two_devices(), "onnx", folder.name)[2].status == 0
+    assert sorted(os.listdir(folder)) == sorted(os.listdir(old))

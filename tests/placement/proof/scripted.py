@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from placement.api import search_and_measure
 from placement.proof import final, race
 
 
@@ -14,11 +15,22 @@ def shorten(monkeypatch):
 
 @dataclass
 class Searches:
-    """A method whose later searches give `function(problem)`."""
+    """A method whose first search gives `plans`, and whose later ones give `later(problem)`."""
 
-    function: Any = lambda problem: []
-    repeats: bool = True
-    mixes: bool = False
+    plans: list
+    later: Any = None
+    mixes = interrupted = False
+
+    @property
+    def repeats(self):
+        return self.later is not None
+
+    def run(self, problem):
+        return self.plans
 
     def again(self, problem, start=None):
-        return self.function(problem)
+        return self.later(problem)
+
+
+def prove(problem, plans, later=None, **options):
+    return search_and_measure(problem, Searches(plans, later), **options)

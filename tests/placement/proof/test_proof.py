@@ -2,6 +2,7 @@
 
 import os
 import time
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -14,11 +15,11 @@ from placement.envs.measure.bench import Bench, Effort
 from placement.envs.measure.neighbour import busy_core
 from placement.envs.measure.stopwatch import Stopwatch
 from placement.envs.measure.timer import Measurement
-from placement.proof import prove
+from placement.proof import verdict
 from placement.proof.variety import on_one_runtime, varied
 from tests.builders import plan_of
 from tests.graphs.formats.samples import diamond
-from tests.placement.proof.scripted import Searches
+from tests.placement.proof.scripted import prove
 from tests.real_devices import CLUSTERS, even_problem, load, matmuls
 
 EARLY, LATE = plan_of("A: a", "B: b c d e y"), plan_of("A: a b c d", "B: e", "A: y")
@@ -100,16 +101,17 @@ def test_close_unsplit_options_are_decided_on_fresh_timings(problem, clock):
     assert plan.stages[0].device == plan.results["baseline"] == "B"
 
 
-def test_the_second_search_gets_corrected_costs_and_its_plan_can_win(problem, clock):
+def test_after_no_split_a_search_with_lower_overheads_can_win(problem, clock):
     clock(lambda plan, turn: 0.05 if plan == LATE else 0.06)
-    predictions = []
+    problem = problem.with_costs(replace(problem.costs, launch=np.full(2, 3e-5)))
+    launches = []
 
-    def search_again(corrected):
-        predictions.append(pl.simulate(corrected, EARLY).latency)
+    def search_again(variant):
+        launches.append(variant.tables.launch[0])
         return [LATE]
 
-    assert prove(problem, [EARLY], Searches(search_again)) == LATE
-    assert predictions == [pytest.approx(0.06, rel=0.05)]
+    assert prove(problem, [plan_of("A: a b c d e y")], search_again) == LATE
+    assert launches == [pytest.approx(1e-5)]
 
 
 def test_heats_compare_through_their_leader_when_the_machine_slows(problem, clock, monkeypatch):
@@ -127,12 +129,13 @@ def test_a_faster_unsplit_option_that_breaks_a_pin_is_only_the_baseline(problem,
     assert plan == EARLY and plan.results["baseline_measured_seconds"] == 1
 
 
-def test_ctrl_c_keeps_the_best_so_far(problem, clock):
-    def interrupt(corrected):
+def test_ctrl_c_keeps_the_best_so_far(problem, clock, monkeypatch):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
+    monkeypatch.setattr(verdict, "hold_final", interrupt)
     clock(lambda plan, turn: 0.5 if plan == LATE else 1.0)
-    plan = prove(problem, [EARLY, LATE], Searches(interrupt))
+    plan = prove(problem, [EARLY, LATE])
     assert plan == LATE and plan.results["interrupted"] and plan.results["measured_seconds"] == 0.5
 
 

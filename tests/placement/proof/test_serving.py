@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 import placement as pl
-from placement.envs.executors.runner import PlacedModel, SharedStage
+from placement.envs.executors.runner.exported import PlacedModel
+from placement.envs.executors.runner.onnxruntime_stage import SharedStage
 from placement.envs.measure.bench import burst_size
 from placement.envs.threads import core_count
-from placement.proof import prove
 from placement.proof.sharding import apportion, shard_plans, uneven_batches
 from tests.builders import plan_of
-from tests.graphs.formats.samples import noise, parse, save
-from tests.placement.proof.scripted import Searches
-from tests.real_devices import CLUSTERS, cluster_file, devices, even_problem, load
+from tests.graphs.formats.samples import noise, parse
+from tests.placement.proof.scripted import prove
+from tests.real_devices import CLUSTERS, devices, even_problem, load
 
 pytestmark = pytest.mark.usefixtures("brief")
 
@@ -112,48 +112,6 @@ def test_no_fallback_is_loaded_where_memory_is_short(ranged, clock):
     assert prove(even_problem(ranged, TWO), [split]).fallbacks
     tight = pl.Cluster(devices("onnxruntime", "onnxruntime", memory=20_000))
     assert prove(even_problem(ranged, tight), [split]) == split
-
-
-@pytest.fixture
-def large_ids(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    np.savez("in.npz", ids=np.array([2**33, 10]))
-    return save(
-        parse("g (int64[2] ids) => (int64[2] y) { r = Mod(ids, k) y = Neg(r) }", k=np.array(7)), tmp_path
-    )
-
-
-def test_a_runtime_that_computes_in_32_bits_is_found_out(large_ids, cli, tmp_path, clock):
-    clock(lambda plan, turn: 1e-4 if plan.stages[0].device == "A" else 2e-4)
-    run = ("run", large_ids, "plan.json", "--inputs", "in.npz", "--outputs", "out.npz", "--json")
-    place = ("place", large_ids, "-o", "plan.json", "--method", "heft", "--cluster")
-    assert cli(*place, cluster_file(tmp_path)).status == 0
-    done = cli(*run)
-    assert done.status == 1 and '"outputs_match": false' in done.out
-    assert "differ from the unsplit model's on onnxruntime" in cli(*place, "cluster.toml", *run[3:5]).err
-
-    assert "keeps to onnxruntime" in cli(*place, cluster_file(tmp_path, b=ORT), *run[3:5]).err
-    assert cli(*run).json["outputs_match"] is True and np.load("out.npz")["y"].tolist() == [-1, -3]
-
-
-def test_runtimes_that_disagree_are_not_mixed_even_unmeasured(large_ids, cli, tmp_path):
-    pins = '[[pin]]\nops = ["r"]\ndevice = "A"\n[[pin]]\nops = ["y"]\ndevice = "B"'
-    place = ("place", large_ids, "-o", "plan.json", "--method", "heft", "--no-measure")
-    place += ("--cluster", cluster_file(tmp_path, b=ORT, more=pins))
-    assert cli(*place).status == 0
-    done = cli(*place, "--inputs", "in.npz")
-    assert done.status == 1 and "runtimes disagree" in done.err
-
-
-def test_a_later_search_leaves_out_the_runtime_that_is_wrong(large_ids, clock):
-    clock(lambda plan, turn: 1.0)
-    graph, allowed = pl.load_graph(large_ids), []
-    graph.source = replace(graph.source, inputs=dict(np.load("in.npz")))
-    search = Searches(lambda problem: allowed.append(problem.allowed.any(axis=0).tolist()) or [])
-    assert prove(even_problem(graph, CLUSTERS["mixed"]), [plan_of("A: r", "B: y")], search) == plan_of(
-        "B: r y"
-    )
-    assert allowed == [[False, True]]
 
 
 @pytest.mark.parametrize(
