@@ -50,6 +50,10 @@ def run_same_models(first: Device, second: Device) -> bool:
 
 def check_pairs(devices: Sequence[Device]) -> Iterator[PairCheck]:
     """Each pair that can share a model; a device with no partner is split with itself."""
+    # The check is of the device, so one that computes only in f16 may.
+    devices = [
+        replace(d, precision="f16") if (d.target or "").upper().startswith("NPU") else d for d in devices
+    ]
     for model_format in dict.fromkeys(map(_format_of, devices)):
         graph = two_towers(model_format)
         group = [device for device in devices if _format_of(device) == model_format]

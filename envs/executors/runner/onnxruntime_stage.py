@@ -80,12 +80,14 @@ def _start_session(
 ) -> Any:
     import onnxruntime
 
+    # With fixed shapes it fuses Add into LayerNormalization, and on a CPU the fused op is the slower.
+    unwanted = ["SkipLayerNormFusion"] if provider == "CPUExecutionProvider" else None
     try:
         if provider.startswith(("CUDA", "Tensorrt")):
             onnxruntime.preload_dlls()
         with on_its_cores(device):
             session = onnxruntime.InferenceSession(
-                source, settings, [(provider, options)], enable_fallback=False
+                source, settings, [(provider, options)], enable_fallback=False, disabled_optimizers=unwanted
             )
     except Exception as error:  # its errors share no other base
         raise RunError(f"ONNX Runtime cannot load the model: {one_line(error)}") from error

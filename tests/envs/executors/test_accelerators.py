@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,8 +27,12 @@ from placement.envs.executors import (
 from placement.envs.executors.backends import kind_of
 from placement.envs.executors.kernels import Counters, time_pieces
 from placement.envs.executors.runner import openvino_stage as runner
+from placement.envs.executors.runner.exported import PlacedModel
 from placement.envs.measure.timer import time_interleaved
+from placement.export.files import export
 from placement.graphs.formats.pieces import whole
+from tests.builders import plan_of
+from tests.graphs.formats.samples import parse
 from tests.real_devices import load, matmuls
 
 
@@ -181,6 +186,34 @@ def test_an_npus_counters_are_matched_by_their_names(intel_laptop, graph, monkey
     assert [list(ops) for ops, _ in seen[0].kernels if ops][:8] == EACH_OP
 
 
+def test_an_npu_takes_an_f32_model_only_when_asked(intel_laptop, graph):
+    with pytest.raises(pl.PlacementError, match=r'NPU computes in f16.*precision = "f16"'):
+        openvino_backend.time_ops(graph, replace(NPU, precision=None))
+
+
+@pytest.mark.parametrize(
+    ("target", "own", "asked", "hint"),
+    [
+        ("CPU", "f32", None, "f32"),
+        ("GPU", "f32", None, "f32"),
+        ("GPU", "f16", None, "f16"),
+        ("CPU", "f32", "bf16", "bf16"),
+    ],
+)
+def test_openvino_is_told_the_precision(target, own, asked, hint):
+    device = {"target": target, "threads": None, "options": {}, "precision": asked}
+    assert runner.openvino_settings({"precision": own}, device)["INFERENCE_PRECISION_HINT"] == hint
+
+
+def test_an_unsplit_export_on_an_npu_refuses_other_sizes_by_name(intel_laptop, tmp_path):
+    graph = load(parse("g (float[n] x) => (float[n] y) { y = Neg(x) }"), tmp_path, dims={"n": 2})
+    export(graph, pl.Cluster([NPU]), plan_of("npu: y"), "onnx", tmp_path / "out")
+    with PlacedModel(tmp_path / "out") as model:
+        assert model({"x": [1.0, 2.0]})["y"].tolist() == [-1, -2]
+        with pytest.raises(ValueError, match="n is 3; the plan is for n=2"):
+            model({"x": [1.0, 2.0, 3.0]})
+
+
 def test_an_accelerators_compiles_are_cached_up_to_a_size(intel_laptop, graph, tmp_path, monkeypatch):
     monkeypatch.setenv("PLACEMENT_CACHE", str(tmp_path))
     openvino_backend.compile_stage(graph, whole(graph), NPU, None)
@@ -273,8 +306,8 @@ def test_equal_gpus_share_a_profile_until_the_model_or_the_driver_changes(cuda, 
 def test_cuda_is_profiled_in_parts_and_ops_that_it_leaves_to_the_cpu_are_kept_off(cuda, graph, monkeypatch):
     real, loaded = onnxruntime.InferenceSession, []
 
-    def session(source, settings, providers, enable_fallback):
-        assert loaded and not enable_fallback
+    def session(source, settings, providers, enable_fallback, disabled_optimizers):
+        assert loaded and not enable_fallback and providers[0][1]["use_tf32"] == "0"
         on_cpu = real(source, settings, ["CPUExecutionProvider"])
         loaded.append([end.name for end in on_cpu.get_inputs()])
 
