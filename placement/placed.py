@@ -4,17 +4,22 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
+
+import numpy as np
 
 from placement.api import place
 from placement.budget import Placer
 from placement.envs.auto_problem import AutoProblem, default_cluster
 from placement.envs.cluster import Cluster
 from placement.envs.cluster_file import load_cluster
-from placement.envs.executors import make_executor
+from placement.envs.executors import make_executor, unsplit_plan
 from placement.envs.executors.values import InputChecker
 from placement.envs.plan import Plan, load_plan
+from placement.envs.problem import Problem
+from placement.envs.simulator import simulate
 from placement.generating import can_generate, first_tensor, place_generator, uses_cache
 from placement.graphs.errors import InputError
 from placement.graphs.files import PathLike
@@ -56,7 +61,7 @@ class PlacedModel:
         return f"<PlacedModel {self.graph.name!r} on {devices}>"
 
     def reset(self) -> None:
-        """Put the model's state back to what it was when it was placed."""
+        """Put the model's state back to what it was when it was placed. A PyTorch module's is its buffers."""
         self._runnable.reset()
 
     def close(self) -> None:
@@ -96,7 +101,9 @@ def place_model(
     cluster = cluster or (None if plan is None else plan.cluster)
     search = partial(place, budget=budget, seconds=seconds, seed=seed)
     example = first_tensor(args, kwargs or {})
-    by_layers = partial(place_generator, model, example, method=method, search=search)
+    by_layers = partial(
+        _by_layers, model, partial(place_generator, model, example, method=method, search=search)
+    )
     if can_generate(model) and (example is None or (kwargs or {}).get("use_cache", uses_cache(model))):
         if measure:
             raise InputError("a model that generates is placed on estimated costs, and cannot be measured")
@@ -108,12 +115,48 @@ def place_model(
     for note in graph.source.notes if graph.source.format == "torch" else ():
         warnings.warn(note, stacklevel=2)  # each says where the split model may differ from the module
     cluster = cluster or _own_devices(graph)
-    executor = make_executor(graph, cluster)  # before the search, in case the devices cannot run it
-    plan = plan or search(AutoProblem(graph, cluster), method, measure=measure)
-    placed = PlacedModel(graph, plan := plan.checked(graph, cluster), executor(plan))
+    executor: Any = make_executor(graph, cluster)  # before the search, in case the devices cannot run it
+    if plan is None and graph.source.format == "torch":
+        plan = _unsplit_if_needed(graph, cluster, executor)
+    plan = (plan or search(AutoProblem(graph, cluster), method, measure=measure)).checked(graph, cluster)
+    runnable: Any = executor(plan)
+    if graph.source.format == "torch":
+        from placement.envs.executors.torch_calls import PlacedModule
+
+        runnable = PlacedModule(runnable, plan, executor.sites)
+    placed = PlacedModel(graph, plan, runnable)
     if can_generate(model):
         placed._by_layers = partial(by_layers, {}, cluster, None)
     return placed
+
+
+def _by_layers(
+    model: Any,
+    place_layers: Callable[..., tuple[Graph, Plan, Any]],
+    dims: Sizes,
+    cluster: Cluster | None,
+    plan: Plan | None,
+) -> tuple[Graph, Plan, Any]:
+    from placement.envs.executors.torch_calls import CurrentCopy
+
+    graph, chosen, split = place_layers(dims, cluster, plan)
+    return graph, chosen, CurrentCopy(model, split, lambda: place_layers(dims, cluster, chosen)[2])
+
+
+def _unsplit_if_needed(graph: Graph, cluster: Cluster, executor: Any) -> Plan | None:
+    """A module that does more than its trace can only be called itself, on a device that holds it."""
+    from placement.envs.executors.torch_stages import check_splittable, home_of
+
+    try:
+        check_splittable(graph.source.model)
+    except InputError as refusal:
+        problem = Problem(graph, cluster, costs=np.ones((len(graph), len(cluster))))
+        for plan in (unsplit_plan(graph, name) for name in cluster.names):
+            if home_of(graph.source.model, plan, executor.sites) and not simulate(problem, plan).violations:
+                warnings.warn(f"the module is left unsplit: {refusal}", stacklevel=3)
+                return replace(plan, cluster=cluster, shapes=graph.source.dims)
+        raise
+    return None
 
 
 def _own_devices(graph: Graph) -> Cluster:

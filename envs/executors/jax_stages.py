@@ -19,6 +19,7 @@ from placement.envs.executors.traced import Boxes, Call, Site, Stages, TracedRun
 from placement.envs.plan import Plan
 from placement.envs.tuned.jit import jit
 from placement.graphs.errors import InputError
+from placement.graphs.formats.traced.from_jax import settings
 from placement.graphs.formats.traced.jax_devices import VARIABLE
 from placement.graphs.formats.traced.program import TracedPiece, TracedProgram
 from placement.graphs.graph import Graph
@@ -48,9 +49,14 @@ def _resolve(device: Device) -> Any:
     return found[number]
 
 
+def _sharding_on(device: Any) -> Any:
+    make = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+    return make(device)
+
+
 @cache
 def _default_sharding() -> Any:
-    return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    return _sharding_on(jax.local_devices()[0])
 
 
 def _put(values: Sequence[Any], sharding: Any) -> list[Any]:
@@ -64,7 +70,7 @@ def _put(values: Sequence[Any], sharding: Any) -> list[Any]:
 class JaxSite(Site):
     def __init__(self, device: Device, model: str, tuned: bool = True) -> None:
         self.name, self.device = device.name, _resolve(device)
-        self._sharding = jax.sharding.SingleDeviceSharding(self.device)
+        self._sharding = _sharding_on(self.device)
         self._model, self._jit = model, jit if tuned else jax.jit
         self.precision = {"cpu": "f32", "tpu": "bf16"}.get(self.device.platform, "tf32")  # of products
         self._compiled = lru_cache(COMPILED_STAGES_KEPT)(self._compile)
@@ -133,6 +139,13 @@ class JaxStages(Stages, _JaxRunnable):
 
     def start(self, inputs: Values) -> Callable[[], Values]:
         check_process(self.process)
+        if (now := settings()) != (traced := self.program.watch.settings):
+            name = next(name for name in now if now[name] != traced[name])
+            raise InputError(
+                f"{name} was {traced[name]!r} when the function was placed, and is now {now[name]!r}; "
+                "place it again, or set that inside the function"
+            )
+        self.program.watch.check()
         with self._turn:
             if changed := self.changed_weights(inputs):
                 self.hold(changed)
@@ -159,6 +172,7 @@ class JaxWhole(_JaxRunnable):
 
     def __call__(self, inputs: Values, /) -> Values:
         check_process(self._process)
+        self.program.watch.check()
         with self._turn:  # another thread may bring other weights
             changed = self.changed_weights(inputs)
             self._weights.update(zip(changed, self._site.put(list(changed.values())), strict=True))

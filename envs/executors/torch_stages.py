@@ -7,7 +7,7 @@ stream, copies on streams of their own, and events between them.
 import contextlib
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any
@@ -19,11 +19,23 @@ from placement.envs.cluster import Cluster, Device
 from placement.envs.executors.cores import check_cores, mask_of, thread_count
 from placement.envs.executors.interface import Runnable, Values
 from placement.envs.executors.runner.cores import pin
-from placement.envs.executors.traced import Boxes, Call, Result, Site, Stages, Task, TracedRunnable
+from placement.envs.executors.traced import (
+    Boxes,
+    Call,
+    Result,
+    Site,
+    Stages,
+    Task,
+    TracedRunnable,
+    check_process,
+)
 from placement.envs.plan import Plan
 from placement.graphs.errors import InputError
 from placement.graphs.formats.traced.program import TracedPiece, TracedProgram
+from placement.graphs.formats.traced.torch_watch import autocasts, check_global_hooks
 from placement.graphs.graph import Graph
+
+SAMPLED = 16  # values of each copied weight that every call compares
 
 
 def _resolve(device: Device) -> torch.device:
@@ -48,6 +60,13 @@ def _start_thread(device: Device) -> None:
         pin(mask_of(device))
 
 
+def _autocast(types: Mapping[str, torch.dtype], work: Callable[[], Result]) -> Result:
+    with contextlib.ExitStack() as stack:
+        for kind, dtype in types.items():
+            stack.enter_context(torch.autocast(kind, dtype))
+        return work()
+
+
 class TorchSite(Site):
     def __init__(self, device: Device) -> None:
         check_cores(device)
@@ -67,7 +86,7 @@ class TorchSite(Site):
 
     def call(self, work: Callable[[], Result]) -> Result:
         if self._is_part_of_cpu:
-            return self.thread.submit(work).result()
+            return self.thread.submit(_autocast, autocasts(), work).result()
         with torch.no_grad():
             return work()
 
@@ -141,7 +160,43 @@ def _to_numpy(value: Any) -> np.ndarray:
     return value.numpy(force=True)
 
 
+def check_splittable(program: TracedProgram) -> None:
+    """Raises InputError unless the trace does what a call of the module would do now."""
+    if program.effects:
+        raise InputError(
+            f"each call of the module {' and '.join(program.effects[:3])}, which a split model cannot do; "
+            "keep state in a buffer, draw with torch, and fill any cache by calling the module first"
+        )
+    check_global_hooks()
+    program.watch.check()
+
+
+class _Samples:
+    """A write through `.data` or NumPy leaves a tensor's version as it was, and shows only in its values."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._views: dict[Any, list[torch.Tensor]] = {}
+        for x in tensors:
+            if x.layout == torch.strided and x.numel() and not x.is_quantized:
+                span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+                count = min(SAMPLED, span)
+                view = x.as_strided((count,), (max(1, (span - 1) // max(1, count - 1)),))
+                self._views.setdefault((x.device, x.dtype), []).append(view)
+
+    def read(self) -> list[bytes]:
+        return [torch.cat(views).cpu().view(torch.uint8).numpy().tobytes() for views in self._views.values()]
+
+
 class _TorchRunnable(TracedRunnable):
+    _buffers: list[tuple[torch.Tensor, int]]
+
+    def buffers_changed(self) -> bool:
+        """Whether the module's own buffers have, since this was last asked."""
+        old = getattr(self, "_buffers", [])
+        new = [(x, 0 if x.is_inference() else x._version) for x in self.program.watch.buffers().values()]
+        self._buffers = new
+        return [(id(x), version) for x, version in old] != [(id(x), version) for x, version in new]
+
     def deliver(self, inputs: Values, outputs: Values) -> list[Any]:
         """On the device of the first input. An input that the model writes to is written to."""
         home = next((tensor.device for tensor in inputs.values()), torch.device("cpu"))
@@ -160,6 +215,7 @@ class TorchStages(Stages, _TorchRunnable):
     def __init__(
         self, program: TracedProgram, plan: Plan, sites: dict[str, TorchSite], sequential: bool
     ) -> None:
+        check_splittable(program)
         super().__init__(program, plan, sites)
         self._homes = [sites[stage.device] for stage in plan.stages]
         self._awaited: list[list[int]] = []  # for each task, the earlier ones that must have ended
@@ -176,6 +232,53 @@ class TorchStages(Stages, _TorchRunnable):
             latest[home] = i
         self._last = list(latest.values())
         self._sequential = sequential
+        # Stages read the module's own memory, except on other devices.
+        away = {
+            name: program.weights[name]
+            for task in self.tasks
+            for name, held in zip(task.piece.weights, task.weights, strict=True)
+            if held.device != program.weights[name].device
+        }
+        self._copied, self._samples = away, _Samples(away.values())
+        # Copies that other traces made may be older than the weights.
+        self._weights_seen = self._weights_now() if program.placed is None else None
+
+    def _weights_now(self) -> Any:
+        return self._copied and (self.program.watch.versions(), self._samples.read())
+
+    def reset(self) -> None:
+        self.buffers_changed()
+        self.state = {name: x.detach().clone() for name, x in self.program.watch.buffers().items()}
+
+    def start(self, inputs: Values) -> Callable[[], Values]:
+        check_process(self.process)
+        check_splittable(self.program)
+        if autocasts():
+            raise InputError("a split model cannot run under autocast; turn it on inside `forward` instead")
+        with self._turn:
+            if (now := self._weights_now()) != self._weights_seen:
+                self._copy_weights_again()
+                self._weights_seen = now
+            if self.state and (self.buffers_changed() or self.program.watch.shares_state):
+                self.reset()
+            return super().start(inputs)
+
+    def _copy_weights_again(self) -> None:
+        """In place, since a device may have no room for two copies, and other traces share them."""
+        copies = {
+            id(held): (held, self._copied[name])
+            for task in self.tasks
+            for name, held in zip(task.piece.weights, task.weights, strict=True)
+            if name in self._copied and held is not self._copied[name]
+        }
+        with torch.inference_mode():
+            for held, weight in copies.values():
+                held.copy_(weight)
+
+    def deliver(self, inputs: Values, outputs: Values) -> list[Any]:
+        if self.program.watch.shares_state:
+            self.program.watch.write_buffers(self.state)
+        return super().deliver(inputs, outputs)
 
     def launch(self, boxes: Boxes) -> Callable[[], None]:
         given = {name: value for box in boxes.values() for name, value in box.items()}
@@ -215,15 +318,27 @@ class TorchWhole(_TorchRunnable):
         self.reset()
 
     def reset(self) -> None:
-        self._run = self.program.original()
+        self.buffers_changed()
+        self._run, self._changes = self.program.original(), self.program.watch.changes()
 
     def __call__(self, inputs: Values, /) -> Values:
         names = self.program.examples
         given = dict(zip(names, self._site.put([inputs[name] for name in names]), strict=True))
         with self._turn:
+            if self.program.state and (
+                self.buffers_changed() or self.program.watch.changes() != self._changes
+            ):
+                self.reset()  # it runs a copy
             outputs: Values = self._site.call(lambda: self._run(given))
         self._site.wait(())
         return outputs
+
+
+def home_of(program: TracedProgram, plan: Plan, sites: Mapping[str, TorchSite]) -> TorchSite | None:
+    """The module itself can run an unsplit plan only where it lives. Elsewhere its trace stands in for it."""
+    site = sites.get(plan.stages[0].device) if len(plan.stages) == 1 else None
+    held = (*program.weights.values(), *program.state.values(), *program.examples.values())
+    return site if site and all(tensor.device == site.device for tensor in held) else None
 
 
 class TorchExecutor:
@@ -234,12 +349,9 @@ class TorchExecutor:
         self.sites = {d.name: TorchSite(d) for d in cluster.devices if d.backend == "torch"}
 
     def __call__(self, plan: Plan, /) -> Runnable:
-        """The module itself can run only where it lives. On another device its trace stands in for it."""
-        program, site = self._program, self.sites.get(plan.stages[0].device)
-        held = (*program.weights.values(), *program.state.values(), *program.examples.values())
-        if len(plan.stages) == 1 and site and all(tensor.device == site.device for tensor in held):
-            return TorchWhole(program, site)
-        return TorchStages(program, plan, self.sites, self._sequential)
+        if site := home_of(self._program, plan, self.sites):
+            return TorchWhole(self._program, site)
+        return TorchStages(self._program, plan, self.sites, self._sequential)
 
     def example_inputs(self, seed: int = 0, sizes: Mapping[str, int] | None = None) -> Values:
         """The user's own."""

@@ -1,6 +1,8 @@
 """A JAX function as steps: one for each equation of its jaxpr, with inner `jit` calls opened up."""
 
+import hashlib
 import math
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +17,7 @@ from placement.graphs.formats.traced.jax_flops import count_flops, is_light
 from placement.graphs.formats.traced.program import Names, Step, TracedProgram
 from placement.graphs.formats.traced.ranges import Ranges
 from placement.graphs.formats.traced.signature import Leaf, Signature
+from placement.graphs.formats.traced.snapshot import Snapshot
 from placement.graphs.graph import Tensor, check_size
 
 OPENED = {"jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint"}
@@ -23,6 +26,12 @@ IGNORED = {"device_put", "sharding_constraint"}
 WEIGHT_ARGUMENTS = {"params", "parameters", "weights", "variables"}
 # Python numbers are traced, as `jit` does, unless the function needs their values.
 TRACED_NUMBERS = ((float, complex, int, bool), (float, complex), ())
+SETTINGS = (
+    "jax_default_matmul_precision",
+    "jax_enable_x64",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+)
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
@@ -53,11 +62,75 @@ def trace_jax(
     first: TracedProgram | None = None,
 ) -> TracedProgram:
     """`first` is an earlier trace of the function, for other shapes."""
+    if first is not None:
+        first.watch.check()
+    snapshot = Snapshot(function)
+    before = snapshot.random_states()
+    program = _program(function, args, kwargs, ranges)
+    if drawn := [path for path, state in snapshot.random_states().items() if state != before[path]]:
+        raise InputError(
+            f"the function draws from {some(drawn)}, which a trace does only once; use jax.random"
+        )
+    program.placed = first.placed if first else program.placed
+    program.watch = FunctionWatch(program, snapshot)
+    return program
+
+
+def settings() -> dict[str, Any]:
+    """This thread's values of the options that decide what a trace computes."""
+    return {name: getattr(jax.config, name, None) for name in SETTINGS}
+
+
+class FunctionWatch:
+    """When a value that the function can read has changed, a new trace tells whether that matters."""
+
+    def __init__(self, program: TracedProgram, snapshot: Snapshot) -> None:
+        self._program, self._snapshot, self.settings = program, snapshot, settings()
+        self._outline, self._turn = _outline(program), threading.Lock()
+
+    def check(self) -> None:
+        if not (changes := self._snapshot.changes()):
+            return
+        with self._turn:
+            function, *call = self._program.retrace[1]
+            snapshot = Snapshot(function)
+            new = _program(function, *call)
+            if _outline(new) != self._outline or not all(
+                _equal(x, new.weights[name])
+                for name, x in self._program.weights.items()
+                if isinstance(x, jax.Array)
+            ):
+                raise InputError(
+                    f"the function has changed since it was placed: {', '.join(map(str, changes[:3]))}; "
+                    "place it again, or pass what changes as an argument"
+                )
+            self._snapshot = snapshot
+
+
+def _outline(program: TracedProgram) -> Any:
+    """All that a program computes, but for its JAX arrays. Closed-over NumPy arrays can change under it."""
+    arguments = {leaf.name for leaf in program.signature.leaves}
+    constants = [
+        hashlib.sha256(np.asarray(x).tobytes()).digest()
+        for name, x in program.weights.items()
+        if name not in arguments and not isinstance(x, jax.Array)
+    ]
+    wiring = [(step.inputs, step.outputs) for step in program.steps]
+    result = jax.tree.structure(program.assemble([0] * len(program.results)))
+    return program.digest, wiring, program.results, result, program.tensors, constants
+
+
+def _equal(first: jax.Array, second: Any) -> bool:
+    return first is second or bool((first == second).all())
+
+
+def _program(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], ranges: Ranges | None
+) -> TracedProgram:
     names = Names()
     signature = Signature(function, args, kwargs, jax.tree_util, kind_of, names.new)
     program = TracedProgram("jax", signature, (trace_jax, (function, args, kwargs, ranges)), names)
     program.set_ranges(ranges)
-    program.placed = first.placed if first else program.placed
     leaves, closed, tree = _trace(function, signature)
     weights = _weight_arguments(leaves)
     if weights:

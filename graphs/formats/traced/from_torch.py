@@ -4,10 +4,10 @@ The program is first made functional, so an in-place op becomes a plain one, and
 input becomes an update. Only then is every order that follows the data flow a correct one.
 """
 
+import contextlib
 import copy
 import math
 import operator
-import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -34,6 +34,13 @@ from placement.graphs.formats.traced.torch_modules import (
     with_same_tensors,
 )
 from placement.graphs.formats.traced.torch_sizes import open_axes, shapes_covered, use_example_sizes
+from placement.graphs.formats.traced.torch_watch import (
+    ModuleSnapshot,
+    ModuleWatch,
+    autocasts,
+    noting_effects,
+    without_hooks,
+)
 from placement.graphs.formats.traced.writes import argument_writers
 from placement.graphs.graph import Tensor, check_size
 
@@ -85,18 +92,30 @@ def trace_torch(
         leaf.kind = kind_of(leaf.example)
         if leaf.kind is not None:
             program.examples[leaf.name] = leaf.example.detach()
+    if first is not None:
+        first.watch.check(hooks=False)
     # Exporting swaps a module's tensors for a while, and a later trace comes when the module may be in use.
-    exported = _export(module if first is None else with_same_tensors(module), program)
+    traced = module if first is None else with_same_tensors(module)
+    with without_hooks(traced):
+        snapshot = ModuleSnapshot(traced)
+        try:
+            exported = _export(traced, program)
+        finally:
+            snapshot.restore()
     reader = _Reader(program, exported)
     reader.read()
-    if first is not None:
+    if first is None:
+        tensors = (*module.parameters(), *module.buffers())
+        read = {id(x): name for x in tensors if (name := reader.held.get(same_data(x)))}
+        program.watch = ModuleWatch(snapshot, read, program.state)
+    else:
         known = {same_data(tensor): tensor for tensor in first.weights.values()}
         program.weights = {name: known.get(same_data(x), x) for name, x in program.weights.items()}
-        program.placed = first.placed
+        program.placed, program.watch = first.placed, first.watch
     program.add_identity_steps()
     held = {**program.weights, **program.state, **program.examples}
     program.hollow = [name for name, tensor in held.items() if tensor.is_meta]
-    program.original = Original(module, program, reader.held, reader.is_result)
+    program.original = Original(module, program, reader.is_result, exported.call_spec.out_spec)
     program.layout = module_layout(module, reader.held)
     if random := [step.name for step in program.ops.values() if step.name in reader.random]:
         program.notes.append(
@@ -114,21 +133,16 @@ def _export(module: torch.nn.Module, program: TracedProgram) -> ExportedProgram:
     args, kwargs = program.signature.call(examples)
     varying: Any = program.ranges and open_axes(examples, program.ranges)
     try:
-        with warnings.catch_warnings(record=True) as caught, torch.no_grad():
-            warnings.simplefilter("always")
-            exported = torch.export.export(module, args, kwargs, dynamic_shapes=varying, strict=False)
+        with warnings.catch_warnings(action="ignore"), torch.no_grad(), contextlib.ExitStack() as plain:
+            for kind in autocasts():  # a worker's trace would have none
+                plain.enter_context(torch.autocast(kind, enabled=False))
+            with noting_effects(module, program.effects):
+                exported = torch.export.export(module, args, kwargs, dynamic_shapes=varying, strict=False)
             program.writers = argument_writers(exported)
             exported = exported.run_decompositions({})
     except Exception as error:
         hint = "; give use_cache=False" if "transformers.cache_utils" in str(error) else ""
         raise InputError(f"torch.export cannot trace the module: {describe_failure(error)}{hint}") from error
-    texts = [str(warning.message) for warning in caught if "assigned during export" in str(warning.message)]
-    # Recurrent layers only list their weights again.
-    if assigned := [x for x in re.findall(r"self\.([\w.]*\w)", " ".join(texts)) if "_flat_weights" not in x]:
-        program.notes.append(
-            f"the module assigns to {some(dict.fromkeys(assigned))}, which a split model does not; "
-            "state must be in a buffer"
-        )
     return exported
 
 

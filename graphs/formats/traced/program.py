@@ -109,6 +109,8 @@ class TracedProgram:
     layout: Layout | None = None
     writers: frozenset[str] = frozenset()  # PyTorch modules that write to a tensor that they were given
     notes: list[str] = field(default_factory=list)
+    watch: Any = None  # its `check()` raises once the model is no longer what was traced
+    effects: list[str] = field(default_factory=list)  # what a call of a PyTorch module does besides its steps
     ranges: Ranges | None = None
     guard: Callable[[Shapes], bool] | None = None  # whether the steps hold for shapes besides the example's
     placed: WeakValueDictionary | None = None  # weights on devices, shared by the traces of one model

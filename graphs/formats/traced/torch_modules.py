@@ -2,12 +2,13 @@
 
 import copy
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
+from placement.graphs.errors import InputError
 from placement.graphs.formats.traced.program import Layout, TracedProgram
 
 
@@ -26,10 +27,15 @@ def as_module(model: Any) -> torch.nn.Module:
     return model if isinstance(model, torch.nn.Module) else _Function(model)
 
 
-def with_same_tensors(module: torch.nn.Module) -> torch.nn.Module:
-    """A copy of the module's tree that shares all its tensors."""
-    loose = [x for part in module.modules() for x in vars(part).values() if isinstance(x, torch.Tensor)]
-    return copy.deepcopy(module, {id(x): x for x in (*module.parameters(), *module.buffers(), *loose)})
+def with_same_tensors(module: torch.nn.Module, but: Iterable[torch.Tensor] = ()) -> torch.nn.Module:
+    """A copy of the module's tree that shares its hooks, and all its tensors `but` these."""
+    parts = list(module.modules())
+    loose = [x for part in parts for x in vars(part).values() if isinstance(x, torch.Tensor)]
+    hooks = [x for part in parts for x in (*part._forward_pre_hooks.values(), *part._forward_hooks.values())]
+    shared = {id(x): x for x in (*module.parameters(), *module.buffers(), *loose, *hooks)}
+    for tensor in but:
+        shared.pop(id(tensor), None)
+    return copy.deepcopy(module, shared)
 
 
 def same_data(tensor: torch.Tensor) -> Any:
@@ -65,33 +71,27 @@ def module_layout(module: torch.nn.Module, held: Mapping[Any, str]) -> Layout:
 
 
 class Original:
-    """Each call gives a function that runs the module itself, from the state that it was traced in."""
+    """Each call gives a function that runs the module itself, on copies of the buffers that it changes."""
 
     def __init__(
-        self,
-        module: torch.nn.Module,
-        program: TracedProgram,
-        held: Mapping[Any, str],
-        is_result: Sequence[bool],
+        self, module: torch.nn.Module, program: TracedProgram, is_result: Sequence[bool], tree: Any
     ) -> None:
-        self._program, self._is_result = program, is_result
-        tensors = (*module.parameters(), *module.buffers())
-        self._constant = {id(x): x for x in tensors if held.get(same_data(x)) not in program.state}
-        self._module = self._own_state(module)
-
-    def _own_state(self, module: torch.nn.Module) -> torch.nn.Module:
-        """The same weights, with copies of the buffers that a call changes."""
-        return copy.deepcopy(module, dict(self._constant)) if self._program.state else module
+        self.module, self._program, self._is_result, self._tree = module, program, is_result, tree
 
     def __call__(self) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
-        program, module = self._program, self._own_state(self._module)
+        program = self._program
+        module = (
+            with_same_tensors(self.module, program.watch.buffers().values()) if program.state else self.module
+        )
         written = {old: new for old, new in program.updates.items() if old not in program.state}
 
         def run(inputs: Mapping[str, Any]) -> dict[str, Any]:
             inputs = {name: x.clone() if name in written else x for name, x in inputs.items()}
             args, kwargs = program.signature.call(inputs)
             with torch.no_grad():
-                leaves = pytree.tree_leaves(module(*args, **kwargs))
+                leaves, tree = pytree.tree_flatten(module(*args, **kwargs))
+            if tree != self._tree:
+                raise InputError(f"the module returned {self._tree} when it was placed, and now {tree}")
             results = [leaf for leaf, wanted in zip(leaves, self._is_result, strict=True) if wanted]
             outputs = dict(zip(program.results, results, strict=True))
             return outputs | {new: inputs[old] for old, new in written.items()}

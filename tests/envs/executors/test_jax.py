@@ -272,3 +272,58 @@ def test_a_policy_trains_on_latency_that_this_executor_measures(monkeypatch):
     assert len(set(compiled)) > 1
     plan = pl.place(problem, policy, budget=4, measure=False)
     assert_same(pl.place_model(model, args, plan=plan)(*args), model(*args))
+
+
+@pytest.mark.parametrize("split", [True, False])
+def test_a_change_to_what_the_function_closes_over_is_named(split):
+    table, settings, x = np.ones((2, 4, 4), np.float32), {"gain": 2.0, "unread": 0}, np.ones(4, np.float32)
+    shift = jnp.zeros(4)
+
+    def model(x):
+        return jnp.sin(x @ table[1]) * settings["gain"] + shift
+
+    graph = pl.trace(model, x)
+    plan = plan_by(graph, lambda op: "AB"[split and op.type == "sin"])
+    placed = pl.place_model(model, x, cluster=CLUSTER, plan=plan)
+    placed(x)
+    table[0], settings["unread"] = 5, 1
+    assert_same(placed(x), model(x))
+    table[1, 2, 3] = 5
+    with pytest.raises(pl.InputError, match="'table' was written to"):
+        placed(x)
+    table[1, 2, 3], settings["gain"] = 1, 3.0
+    with pytest.raises(pl.InputError, match=r"'settings\.gain' was 2\.0 and is now 3\.0"):
+        placed(x)
+    settings["gain"], shift = 2.0, jnp.ones(4)
+    with pytest.raises(pl.InputError, match="'shift' was replaced"):
+        placed(x)
+
+
+def test_python_state_and_randomness_are_not_frozen():
+    calls, x = [], np.ones(2, np.float32)
+
+    def counting(x):
+        calls.append(None)
+        return jnp.sin(x) * len(calls)
+
+    with pytest.raises(pl.InputError, match=r"'len\(calls\)' was"):
+        pl.place_model(counting, x, cluster=CLUSTER, plan=unsplit_plan(pl.trace(counting, x), "A"))(x)
+    rng = np.random.default_rng(0)
+    with pytest.raises(pl.InputError, match="draws from 'rng'"):
+        pl.trace(lambda x: x + rng.normal(), x)
+
+
+def test_products_keep_the_precision_that_the_function_was_placed_with():
+    def model(x):
+        return jnp.sin(x @ x)
+
+    x = np.ones((2, 2), np.float32)
+    with jax.default_matmul_precision("highest"):
+        graph = pl.trace(model, x)
+        placed = pl.place_model(
+            model, x, cluster=CLUSTER, plan=plan_by(graph, lambda op: "AB"[op.type == "sin"])
+        )
+        assert_same(placed(x), model(x))
+    assert "HIGHEST" in graph.source.model.ops["dot_general"].key
+    with pytest.raises(pl.InputError, match="jax_default_matmul_precision was 'highest'"):
+        placed(x)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import placement as pl
 from placement.envs.executors import make_executor, torch_backend, torch_stages, unsplit_plan
 from tests import torch_models
-from tests.builders import MB, plan_of, two_devices
+from tests.builders import MB, two_devices
 from tests.placing import plan_by, random_plan, real_cluster
 from tests.pretend_gpus import PretendGpus, device_of, maker_of, pretend_streams
 
@@ -224,19 +224,7 @@ def test_a_failed_stage_raises_and_the_next_call_works():
     assert pickle.loads(pickle.dumps(graph.source.model)).ops.keys() == graph.position.keys()
 
 
-class Counting(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.count = torch.zeros(())
-
-    def forward(self, x):
-        self.count = self.count + 1
-        return x * self.count
-
-
-def test_randomness_lost_state_and_untraceable_code_are_reported():
-    with pytest.warns(UserWarning, match="assigns to 'count'"):
-        pl.place_model(Counting(), torch.ones(2), cluster=CPUS, plan=plan_of(f"{CPUS.names[0]}: mul"))
+def test_randomness_and_untraceable_code_are_reported():
     assert "are random" in pl.trace(nn.Dropout(), torch.ones(4)).source.notes[0]
     with pytest.raises(pl.InputError, match=r"torch.export cannot trace .*test_torch.py, line"):
         pl.trace(lambda x: x if x.sum() > 0 else -x, torch.ones(2))
