@@ -1,4 +1,5 @@
 PYTHON ?= python3
+USER_PYTHON ?= $(PYTHON)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 DEMO := zoo:two-tower-lstm
@@ -15,7 +16,7 @@ test: .venv/.installed-extras
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-install: .venv/.installed-extras
-	$(BIN)/python -m pytest tests/check_install.py
+	PLACEMENT_USER_PYTHON='$(USER_PYTHON)' $(BIN)/python -m pytest tests/check_install.py
 
 test-wheels: .venv/.installed
 	$(PIP) uv

@@ -1,11 +1,13 @@
-"""Install as a user would, into a new environment outside the checkout. Slow: `make test-install` runs it."""
+"""Install as a user would, into a new environment outside the checkout. Slow: `make test-install` runs it.
+
+It gets the newest libraries that setup.cfg allows. PLACEMENT_USER_PYTHON picks the Python.
+"""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
-import venv
 import zipfile
 
 import pytest
@@ -15,6 +17,12 @@ from tests.envs.workers.ray_cluster import ISOLATED
 
 ENV = {name: value for name, value in os.environ.items() if name != "PYTHONPATH" and "TELEMETRY" not in name}
 MODEL = "zoo:two-tower-lstm"
+FRAMEWORK_TESTS = (  # they reach the private parts of torch and jax
+    "tests/graphs/test_programs.py",
+    "tests/envs/executors/test_ranged.py",
+    "tests/envs/tuned/test_jit.py",
+    "tests/placement/test_changed_modules.py",
+)
 
 
 def run(*words, cwd=None):
@@ -29,15 +37,15 @@ def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("a user é")
     run("git", "clone", ROOT, folder / "clone")
     run(sys.executable, "-m", "build", "--outdir", folder, folder / "clone")  # the wheel comes from the sdist
-    venv.create(folder / "venv", with_pip=True)
-    pip(folder, "--requirement", ROOT / "constraints.txt")
+    run(os.environ.get("PLACEMENT_USER_PYTHON") or sys.executable, "-m", "venv", folder / "venv")
     pip(folder, *folder.glob("*.whl"))
     ENV["PLACEMENT_CACHE"] = str(folder / "cache")
-    return folder
+    yield folder
+    shutil.rmtree(folder / "venv")  # on Linux, torch brings gigabytes of CUDA
 
 
 def pip(home, *words):
-    run(home / "venv/bin/python", "-m", "pip", "install", "--constraint", ROOT / "constraints.txt", *words)
+    run(home / "venv/bin/python", "-m", "pip", "install", "--no-compile", *words)
 
 
 def place(home, *words):
@@ -88,6 +96,11 @@ def test_the_demo_attempts_no_connection(home):
         f"report {MODEL} plan.json -o r.html",
     ]
     assert attempts(home, " >/dev/null; ".join(f"venv/bin/placement {words}" for words in demo)) == 0
+
+
+def test_the_newest_torch_and_jax(home):
+    pip(home, f"{next(home.glob('*.whl'))}[jax]", "pytest", "hypothesis")
+    run(home / "venv/bin/python", "-m", "pytest", "-q", *FRAMEWORK_TESTS, cwd=home / "clone")
 
 
 def test_from_a_git_url(home):
