@@ -8,8 +8,6 @@ import numpy as np
 from placement.envs.executors.interface import Executor, Values
 from placement.graphs.graph import Graph
 
-LEAST_TABLE_ROWS = 2
-
 
 @dataclass(frozen=True)
 class Workload:
@@ -30,34 +28,17 @@ EXAMPLE = Workload()
 
 
 def varied_rows(graph: Graph, inputs: Values, dim: str) -> dict[str, Any]:
-    """An ONNX model's inputs, changed so that anything which the rows of a batch share shows in the outputs.
-
-    Floats get a scale for each row, indices range over their table, and masks get a length for each row.
-    """
-    from placement.graphs.rewrites.shards import axes_of
-
-    rng, body = np.random.default_rng(1), graph.source.model.editable().graph
-    tables = {tensor.name: tensor.dims[0] for tensor in body.initializer if tensor.dims}
-    table_rows: dict[str, int] = {}
-    for node in body.node:
-        if node.op_type == "Gather" and not any(attribute.i for attribute in node.attribute):
-            rows = tables.get(node.input[0], LEAST_TABLE_ROWS)
-            table_rows[node.input[1]] = min(rows, table_rows.get(node.input[1], rows))
-
-    def vary(name: str, rows: np.ndarray) -> np.ndarray:
-        """The batch is the last axis here."""
-        count = rows.shape[-1]
-        if "mask" in name.lower():
-            if rows.ndim != 2 or not rows.all():
-                return rows
-            return np.arange(len(rows))[:, None] < np.linspace(len(rows), 1, count)
-        if rows.dtype.kind == "f":
-            return rows * np.geomspace(0.25, 4, count)
-        return rng.integers(table_rows[name], size=rows.shape) if name in table_rows else rows
+    """An ONNX model's inputs with rows that differ: floats get a scale for each, and masks a length."""
+    from placement.graphs.rewrites.rows.analysis import input_axes
 
     varied = dict(inputs)
-    for name, axis in axes_of(body.input, dim).items():
-        if name in inputs:
-            rows = vary(name, np.moveaxis(inputs[name], axis, -1))
-            varied[name] = np.ascontiguousarray(np.moveaxis(rows, -1, axis), inputs[name].dtype)
+    for name, axis in input_axes(graph.source.model, dim).items():
+        if name not in inputs:
+            continue
+        rows = np.moveaxis(inputs[name], axis, -1)
+        if "mask" not in name.lower() and rows.dtype.kind == "f":
+            rows = rows * np.geomspace(0.25, 4, rows.shape[-1])
+        elif "mask" in name.lower() and rows.ndim == 2 and rows.all():
+            rows = np.arange(len(rows))[:, None] < np.linspace(len(rows), 1, rows.shape[-1])
+        varied[name] = np.ascontiguousarray(np.moveaxis(rows, -1, axis), inputs[name].dtype)
     return varied

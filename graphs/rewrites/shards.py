@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from placement.graphs.errors import InputError
 from placement.graphs.formats.dims import Dims, top_of
 from placement.graphs.formats.onnx_graph import from_onnx
-from placement.graphs.formats.onnx_walk import STANDARD_DOMAINS, is_pure, reads
+from placement.graphs.formats.onnx_walk import reads
 from placement.graphs.graph import Graph
 from placement.graphs.rewrites.renaming import renamed
 
@@ -36,21 +36,14 @@ def batch_dim(graph: Graph) -> str | None:
     if graph.source.format != "onnx" or not (sizes := top_of(graph.source.dims)):
         return None
     if not (likely := [name for name in sizes if "batch" in name.lower()]):
-        inputs = graph.source.model.editable().graph.input
-        likely = [dim.dim_param for value in inputs for dim in value.type.tensor_type.shape.dim[:1]][:1]
+        likely = [shape[0] for shape in graph.source.model.declared.values() if shape][:1]
     return max((name for name in likely if sizes.get(name, 0) > 1), key=sizes.__getitem__, default=None)
-
-
-def axes_of(values: Sequence[onnx.ValueInfoProto], dim: str) -> dict[str, int]:
-    """The axis along which each value has the dimension, for those that declare it."""
-    names = {value.name: [axis.dim_param for axis in value.type.tensor_type.shape.dim] for value in values}
-    return {name: axes.index(dim) for name, axes in names.items() if dim in axes}
 
 
 def shard(graph: Graph, dim: str, shares: Sequence[int]) -> Graph:
     """Cut `dim` in the ratio of `shares`. Inputs and outputs stay as they are.
 
-    Raises InputError if the shapes rule it out. Only running it shows whether the rows are independent.
+    Raises InputError unless the graph shows that the rows are independent.
     """
     source = graph.source
     if source.format != "onnx":
@@ -58,17 +51,17 @@ def shard(graph: Graph, dim: str, shares: Sequence[int]) -> Graph:
     batch = top_of(source.dims).get(dim, 0)
     if min(shard_sizes(batch, shares)) < 1:
         raise InputError(f"{graph.name} has no dimension {dim!r} large enough for {len(shares)} shards")
-    model = source.model.editable()
-    if max(opset.version for opset in model.opset_import if opset.domain in STANDARD_DOMAINS) < LEAST_OPSET:
+    if source.model.opset < LEAST_OPSET:
         raise InputError(f"shards need ONNX opset {LEAST_OPSET} or later")
-    _cut(model.graph, dim, shares, _output_axes(graph, model.graph, dim, batch))
+    from placement.graphs.rewrites.rows.analysis import input_axes, output_axes  # it loads SymPy
+
+    joined = output_axes(source.model, source.dims, dim, graph.outputs)
+    model = source.model.editable()
+    _cut(model.graph, shares, input_axes(source.model, dim), joined)
     dims = Dims(defaults=source.dims)
     sharded = from_onnx(
         model, dims, name=graph.name, origin="", folder=source.model.folder, parent=source.model
     )
-    for name in graph.outputs:
-        if sharded.tensors[name].shape != graph.tensors[name].shape:
-            raise InputError(f"the output {name!r} does not follow {dim!r} along one axis")
     rewrites = (*source.rewrites, {"kind": "shards", "dim": dim, "shares": list(shares)})
     sharded.source = replace(
         sharded.source,
@@ -80,25 +73,16 @@ def shard(graph: Graph, dim: str, shares: Sequence[int]) -> Graph:
     return sharded
 
 
-def _output_axes(graph: Graph, body: onnx.GraphProto, dim: str, batch: int) -> dict[str, int]:
-    """As declared; else the first axis of the batch's size."""
-    shapes = {name: graph.tensors[name].shape or () for name in graph.outputs}
-    guessed = {name: shape.index(batch) for name, shape in shapes.items() if batch in shape}
-    return guessed | axes_of(body.output, dim)
-
-
-def _cut(body: onnx.GraphProto, dim: str, shares: Sequence[int], output_axes: dict[str, int]) -> None:
-    input_axes = axes_of(body.input, dim)
+def _cut(
+    body: onnx.GraphProto, shares: Sequence[int], input_axes: dict[str, int], output_axes: dict[str, int]
+) -> None:
     varying, common, repeated = set(input_axes), [], []
     for node in body.node:
-        if varying.isdisjoint(reads(node)) and is_pure(node):
+        if varying.isdisjoint(reads(node)):
             common.append(node)
         else:
             repeated.append(node)
             varying.update(filter(None, node.output))
-    joined = [value.name for value in body.output if value.name in varying - input_axes.keys()]
-    if lacking := [name for name in joined if name not in output_axes]:
-        raise InputError(f"the output {lacking[0]!r} has no axis for {dim!r}")
 
     nodes = [renamed(node, "", str) for node in common]
     prefixes = [f"shard{number}/" for number in range(len(shares))]
@@ -107,9 +91,10 @@ def _cut(body: onnx.GraphProto, dim: str, shares: Sequence[int], output_axes: di
         for name, axis in input_axes.items():
             nodes += _take(name, axis, bounds, sum(shares), prefix)
         nodes += [renamed(node, prefix, lambda name, own=own: own.get(name, name)) for node in repeated]  # type: ignore[misc]
-    for name in dict.fromkeys(joined):
-        parts = [prefix + name for prefix in prefixes]
-        nodes.append(helper.make_node("Concat", parts, [name], JOIN + name, axis=output_axes[name]))
+    for name, axis in output_axes.items():
+        if name not in input_axes:
+            parts = [prefix + name for prefix in prefixes]
+            nodes.append(helper.make_node("Concat", parts, [name], JOIN + name, axis=axis))
     body.ClearField("node")
     body.ClearField("value_info")
     body.node.extend(nodes)

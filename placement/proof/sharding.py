@@ -45,7 +45,7 @@ def shard_plans(problem: Problem, limit: float) -> Iterator[tuple[ShardedProblem
             rewrite = {"kind": "shards", "dim": dim, "shares": [share for _, share in chosen]}
             try:
                 sharded = ShardedProblem(problem, [rewrite])
-            except InputError:  # the model's shapes do not follow the batch
+            except InputError:  # the graph does not show that the rows are independent
                 return
             yield sharded, _one_each(sharded, [cluster.names[device] for device, _ in chosen])
 

@@ -55,7 +55,7 @@ def test_shards_share_their_weights_and_give_the_same_outputs(size, batches, awk
 @pytest.mark.parametrize(
     ("rewrites", "message"),
     [
-        (shards("n", 1, 1), "'y' has no axis for 'n'"),
+        (shards("n", 1, 1), r"op 'y' \(ReduceMax\) works across the batch"),
         (shards("m", 1, 1), "no dimension 'm'"),
         (shards("n", 1, 1, 1, 1, 1), "large enough for 5 shards"),
         (shards("n", 1, 0), "whole 'shares' above 0"),

@@ -55,11 +55,14 @@ def test_shards_follow_the_speeds_and_survive_the_plans_file(tmp_path, clock, cl
         "q, scale, zero = DynamicQuantizeLinear(m)  r = DequantizeLinear(q, scale, zero)",
     ],
 )
-def test_rows_that_affect_each_other_are_not_cut_apart(middle, tmp_path, clock):
-    """The user's rows are all alike here, and so would hide it."""
+def test_rows_that_affect_each_other_are_not_cut_apart(middle, tmp_path, clock, monkeypatch):
+    """The graph shows it. Were that to fail, samples would, although the user's rows are all alike here."""
     clock(shards_win)
     graph = load(batched(middle), tmp_path, dims={"batch": 4, "seq": 64})
     graph.source = replace(graph.source, inputs={"x": noise(1, 64, 8).repeat(4, 0)})
+    assert not list(shard_plans(even_problem(graph, TWO), limit=1.0))
+
+    monkeypatch.setattr("placement.graphs.rewrites.rows.analysis.output_axes", lambda *_: {"y": 0})
     plan = pl.place(even_problem(graph, TWO), budget=50)
     assert not plan.rewrites and any("shards on A, B failed" in note for note in plan.results["notes"])
 

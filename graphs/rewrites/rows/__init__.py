@@ -1,0 +1,1 @@
+"""Whether an ONNX graph shows that the rows of a batch are independent."""
