@@ -23,7 +23,7 @@ from placement.graphs.rewrites.rows.facts import (
     shaped,
 )
 from placement.graphs.rewrites.rows.movement import SPLITS_ROWS
-from placement.graphs.rewrites.rows.step import ACROSS, Step
+from placement.graphs.rewrites.rows.step import Step
 from placement.graphs.rewrites.rows.table import RULES
 
 
@@ -168,8 +168,6 @@ def _apply_rule(step: Step) -> list[Fact]:
             raise Refusal("uses the batch's size as a value")
         if fact.index is None and any(x.holds_row_numbers and n not in rule.row_numbers for n, x in given):
             raise Refusal("uses the rows' numbers as values")
-        if sum(size.has(BATCH) for size in fact.sizes or ()) > 1:
-            raise Refusal(ACROSS)
         if fact.layout and not (is_whole(fact.outer) and is_whole(ratio(fact.layout[0], BATCH * fact.outer))):
             raise Refusal(SPLITS_ROWS)
     return facts

@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import reduce
 
 import numpy as np
 import onnx
@@ -108,7 +107,7 @@ def _index_after(kind: str, first: Fact, second: Fact) -> Index | None:
 
 def _as_index(fact: Fact) -> Index | None:
     if fact.data is not None and fact.data.size and all(x.is_nonnegative for x in fact.data.flat):
-        return Index(ZERO, reduce(sympy.Max, fact.data.flat) if not fact.numbers else ONE * max(fact.numbers))
+        return Index(ZERO, ONE * max(fact.numbers) if fact.numbers else sympy.Max(*fact.data.flat))
     return fact.index
 
 
@@ -117,7 +116,7 @@ def cast(step: Step) -> Fact:
     elements = () if x.data is None else x.data.flat
     fits = all(abs(number) < 2**31 for element in elements for number in element.atoms(sympy.Integer))
     keeps = to == onnx.TensorProto.INT64 or (to == onnx.TensorProto.INT32 and fits)
-    is_truth = to == onnx.TensorProto.BOOL and set(x.numbers or [None]) <= {0, 1}
+    is_truth = to == onnx.TensorProto.BOOL and x.numbers is not None and set(x.numbers) <= {0, 1}
     return x.moved(x.shape) if keeps or is_truth else x.computed()
 
 

@@ -6,14 +6,14 @@ Sizes are formulas in the inputs' dimensions, so two that are equal only by chan
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import sympy
 
 from placement.graphs.formats.onnx_values import Value
 
-Size = sympy.Expr
+Size: TypeAlias = sympy.Expr
 BATCH = sympy.Dummy("batch", integer=True, positive=True)
 ZERO, ONE = sympy.S.Zero, sympy.S.One
 
@@ -52,7 +52,10 @@ class Fact:
     @cached_property
     def axis(self) -> int | None:
         """Along which the rows lie."""
-        return next((axis for axis, size in enumerate(self.sizes or ()) if size.has(BATCH)), None)
+        axes = [axis for axis, size in enumerate(self.sizes or ()) if size.has(BATCH)]
+        if len(axes) > 1:
+            raise Refusal("puts the batch on two axes")
+        return axes[0] if axes else None
 
     @property
     def has_rows(self) -> bool:

@@ -72,6 +72,7 @@ def test_independent_rows_are_joined_along_their_true_axis(body, axis, tmp_path)
         ("y = Concat<axis=0>(x, x)", "y"),
         ("y = Tile(x, {2, 1, 1})", "y"),
         ("y = Add(x, w4x1x1)", "y"),
+        ("k = Concat<axis=0>(bs, bs, {1})  y = Expand(w4x1, k)", "y"),
         ("p = Transpose<perm=[1, 0, 2]>(x)  y = Add(x, p)", "y"),
         ("f = Flatten(x)  y = Gemm<transB=1>(f, f)", "y"),
         ("p = Transpose(x)  y = MatMul(p, w4x4)", "y"),
