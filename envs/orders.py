@@ -4,7 +4,7 @@ import numpy as np
 
 from placement.envs.problem import Problem
 from placement.graphs.arrays import group_by, row_numbers
-from placement.graphs.kernels import lean_kernel, sized
+from placement.graphs.loops import compiled, sized
 from placement.graphs.paths import paths_after, paths_before
 
 
@@ -64,7 +64,7 @@ def block_order(
     return order, member_ptr
 
 
-@lean_kernel
+@compiled
 def _number_depth_first(
     ptr: np.ndarray,
     parents: np.ndarray,

@@ -9,7 +9,7 @@ import numpy as np
 from placement.graphs.arrays import group_by
 from placement.graphs.coarsening import CoarseGraph
 from placement.graphs.graph import Graph
-from placement.graphs.kernels import kernel, sized
+from placement.graphs.loops import compiled, sized
 
 TYPE_BUCKETS = 32
 SHAPE_DIMENSIONS = 4
@@ -67,7 +67,7 @@ def fractal_features(coarse: CoarseGraph) -> np.ndarray:
     return sized(_fractal_dimensions, steps)(ptr, neighbours, edge_limit)[:, None]
 
 
-@kernel
+@compiled(allocates=True)
 def _fractal_dimensions(ptr: np.ndarray, neighbours: np.ndarray, edge_limit: int) -> np.ndarray:
     count = len(ptr) - 1
     slopes = np.zeros(count)

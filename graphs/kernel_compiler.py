@@ -18,7 +18,7 @@ from numba.core.registry import CPUDispatcher, cpu_target
 from numba.core.runtime import rtsys
 from numba.extending import models, register_model
 
-from placement.graphs import kernel_cache, progress
+from placement.graphs import loop_cache, progress
 from placement.graphs.garbage import without_collecting
 from placement.graphs.kernel_lowering import PIPELINES
 
@@ -30,7 +30,7 @@ class _Compiling:
 
     name, done, total = "", 0, 0
 
-    def begin(self, source: kernel_cache.Source) -> None:
+    def begin(self, source: loop_cache.Source) -> None:
         self.name, self.done, self.total = source.name.strip("_").replace("_", " "), 0, source.functions
         self.advance()
 
@@ -43,7 +43,7 @@ _compiling = _Compiling()
 
 
 class _DiskCache(NullCache):
-    def __init__(self, source: kernel_cache.Source, is_lean: bool) -> None:
+    def __init__(self, source: loop_cache.Source, is_lean: bool) -> None:
         self.source, self.is_lean = source, is_lean
 
     @staticmethod
@@ -57,7 +57,7 @@ class _DiskCache(NullCache):
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        if code := kernel_cache.read(self.source, self._variant(sig)):
+        if code := loop_cache.read(self.source, self._variant(sig)):
             if self.is_lean:  # it needs none of Numba's library, which takes half a second to import
                 rtsys.initialize(target_context)
             else:
@@ -67,7 +67,7 @@ class _DiskCache(NullCache):
         return None
 
     def save_overload(self, sig: Any, cres: Any) -> None:
-        kernel_cache.write(self.source, self._variant(sig), serialize.dumps(cres._reduce()))
+        loop_cache.write(self.source, self._variant(sig), serialize.dumps(cres._reduce()))
 
 
 class _Dispatcher(CPUDispatcher):
@@ -81,7 +81,7 @@ class _Dispatcher(CPUDispatcher):
 def dispatcher(
     function: Callable,
     options: dict[str, Any],
-    source: kernel_cache.Source,
+    source: loop_cache.Source,
     waiting: Callable[[], AbstractContextManager],
 ) -> Callable:
     """The kernel as Python calls it."""

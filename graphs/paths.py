@@ -5,10 +5,10 @@
 
 import numpy as np
 
-from placement.graphs.kernels import lean_kernel, sized
+from placement.graphs.loops import compiled, sized
 
 
-@lean_kernel
+@compiled
 def relax_edges(
     tails: np.ndarray, heads: np.ndarray, edge_cost: np.ndarray, node_cost: np.ndarray, length: np.ndarray
 ) -> None:

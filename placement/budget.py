@@ -15,7 +15,7 @@ from placement.envs.simulator import Schedule, Scores, plan_from, plan_to_arrays
 from placement.envs.simulator.batch import evaluate_with_stages
 from placement.graphs import progress
 from placement.graphs.errors import InputError
-from placement.graphs.kernels import clock_without_compiling
+from placement.graphs.loops import clock_without_compiling
 from placement.graphs.text import format_seconds
 
 KEPT_CANDIDATES = 8

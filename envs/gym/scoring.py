@@ -13,7 +13,7 @@ from placement.envs.simulator.timing import transfer_seconds
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
 from placement.graphs.errors import InputError
-from placement.graphs.kernels import inner_kernel, lean_kernel
+from placement.graphs.loops import compiled, inlined
 
 if TYPE_CHECKING:
     from placement.envs.measure.stopwatch import Stopwatch
@@ -62,7 +62,7 @@ class Allowance:
         return scores
 
 
-@inner_kernel
+@inlined
 def _rank_ops(g: GraphArrays, t: Tables, device: np.ndarray, rank: np.ndarray) -> None:
     """Minus the longest path from each op's start to the end, so that sorting gives a topological order."""
     for op in range(len(device) - 1, -1, -1):
@@ -78,7 +78,7 @@ def _rank_ops(g: GraphArrays, t: Tables, device: np.ndarray, rank: np.ndarray) -
         rank[op] = -rest - t.seconds[op, here]
 
 
-@lean_kernel
+@compiled
 def _rank_rows(g: GraphArrays, t: Tables, devices: np.ndarray, ranks: np.ndarray) -> None:
     for row in range(len(devices)):
         _rank_ops(g, t, devices[row], ranks[row])

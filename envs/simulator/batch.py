@@ -17,7 +17,7 @@ from placement.envs.threads import core_count, run_together
 from placement.graphs.arrays import GraphArrays, row_numbers
 from placement.graphs.errors import InputError
 from placement.graphs.garbage import without_collecting
-from placement.graphs.kernels import fill, hot_kernel, lean_kernel, sized
+from placement.graphs.loops import compiled, fill, inlined, sized
 
 # Below this many simulated ops, waking a thread costs more than it saves.
 OPS_PER_THREAD = 20_000
@@ -35,7 +35,7 @@ class Scores(NamedTuple):
         return (self.excess_bytes == 0) & (self.violations == 0)
 
 
-@hot_kernel
+@inlined
 def count_misplaced(t: Tables, s: State, device: np.ndarray) -> int:
     """The ops that break support, a pin or a group."""
     misplaced = 0
@@ -45,7 +45,7 @@ def count_misplaced(t: Tables, s: State, device: np.ndarray) -> int:
     return misplaced
 
 
-@hot_kernel
+@inlined
 def count_over_caps(t: Tables, s: State, count: int) -> int:
     """The stages beyond their devices' caps."""
     stages, over = s.by_device[0], 0
@@ -56,19 +56,19 @@ def count_over_caps(t: Tables, s: State, count: int) -> int:
     return over
 
 
-@lean_kernel
+@compiled
 def count_violations(t: Tables, s: State, count: int, device: np.ndarray) -> int:
     return count_misplaced(t, s, device) + count_over_caps(t, s, count)
 
 
-@lean_kernel
+@compiled
 def objective_seconds(g: GraphArrays, t: Tables, s: State, count: int) -> float:
     """The latency or the period of the plan in `s`."""
     latency = run_stages(g, t, s, count)
     return period_of(t, s, latency) if t.throughput else latency
 
 
-@lean_kernel
+@compiled
 def score(
     g: GraphArrays, t: Tables, s: State, device: np.ndarray, order: np.ndarray
 ) -> tuple[float, float, int]:
@@ -79,7 +79,7 @@ def score(
     return seconds, excess, count_violations(t, s, count, device)
 
 
-@lean_kernel
+@compiled
 def _score_rows(
     g: GraphArrays, t: Tables, s: State, devices: np.ndarray, orders: np.ndarray, out: np.ndarray
 ) -> None:
@@ -88,7 +88,7 @@ def _score_rows(
         out[row, 3] = s.stage_of[s.ops[-1]] + 1
 
 
-@lean_kernel
+@compiled
 def _score_rows_in_one_pass(
     g: GraphArrays, t: Tables, s: State, devices: np.ndarray, orders: np.ndarray, out: np.ndarray
 ) -> None:
@@ -97,7 +97,7 @@ def _score_rows_in_one_pass(
         out[row, 2] = count_misplaced(t, s, devices[row])
 
 
-@lean_kernel
+@compiled
 def _are_topological(g: GraphArrays, orders: np.ndarray, seen: np.ndarray) -> bool:
     for row in range(len(orders)):
         for op in orders[row]:
@@ -151,9 +151,9 @@ def evaluate_with_stages(
     devices, orders = _rows(problem, devices, orders)
     g, t = problem.graph.arrays, problem.tables
     out = np.zeros((len(devices), 4))
-    compiled = _score_rows_in_one_pass if one_pass_serves(g, t) else _score_rows
-    score_rows = sized(compiled, len(devices) * steps_of(g))
-    cores = (threads or core_count()) if score_rows is compiled else 1
+    loop = _score_rows_in_one_pass if one_pass_serves(g, t) else _score_rows
+    score_rows = sized(loop, len(devices) * steps_of(g))
+    cores = (threads or core_count()) if score_rows is loop else 1
     parts = max(1, min(cores, len(devices), devices.size // OPS_PER_THREAD))
 
     def score_part(part: int) -> None:

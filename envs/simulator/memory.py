@@ -3,10 +3,10 @@
 from placement.envs.simulator.state import State
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.kernels import fill, hot_kernel, lean_kernel
+from placement.graphs.loops import compiled, fill, inlined
 
 
-@lean_kernel
+@compiled
 def measure_memory(g: GraphArrays, t: Tables, s: State) -> float:
     """Fill `resident`, `live` and `peak` of `s`, and return the bytes by which devices are over."""
     _add_weights(g, s)
@@ -19,7 +19,7 @@ def measure_memory(g: GraphArrays, t: Tables, s: State) -> float:
     return excess
 
 
-@hot_kernel
+@inlined
 def _add_weights(g: GraphArrays, s: State) -> None:
     fill(s.has_weight, False)
     fill(s.resident, 0.0)
@@ -31,7 +31,7 @@ def _add_weights(g: GraphArrays, s: State) -> None:
             s.has_weight[g.weights[i], here] = True
 
 
-@hot_kernel
+@inlined
 def _mark_lifetimes(g: GraphArrays, s: State) -> None:
     """On each device a tensor lives over one span of positions: from `live` there, until `released`."""
     for position in range(len(s.ops)):
@@ -48,7 +48,7 @@ def _mark_lifetimes(g: GraphArrays, s: State) -> None:
             _book_span(s, g.readers[i], g.tensor_bytes[tensor])
 
 
-@hot_kernel
+@inlined
 def _find_spans(g: GraphArrays, s: State, tensor: int) -> None:
     first, last, maker = s.first_held, s.last_held, g.producer[tensor]
     home, leaves = -1, g.is_output[tensor]
@@ -68,7 +68,7 @@ def _find_spans(g: GraphArrays, s: State, tensor: int) -> None:
         last[home] = max(last[home], s.stage_ptr[s.stage_of[maker] + 1] - 1)
 
 
-@hot_kernel
+@inlined
 def _book_span(s: State, op: int, size: float) -> None:
     """Book the span on an op's device, unless that is done."""
     here = s.stage_device[s.stage_of[op]]
@@ -78,7 +78,7 @@ def _book_span(s: State, op: int, size: float) -> None:
         s.first_held[here] = -1
 
 
-@hot_kernel
+@inlined
 def _add_live_tensors(s: State) -> None:
     fill(s.held, 0.0)
     fill(s.peak, 0.0)

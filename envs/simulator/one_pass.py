@@ -12,14 +12,14 @@ from placement.envs.simulator.state import State, may_overflow
 from placement.envs.simulator.timing import enqueue, transfer_seconds
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.kernels import fill, hot_kernel
+from placement.graphs.loops import fill, inlined
 
 
 def one_pass_serves(g: GraphArrays, t: Tables) -> bool:
     return not (t.prefers_few_cuts or t.has_cut_costs or t.parallel.any() or may_overflow(g, t))
 
 
-@hot_kernel
+@inlined
 def latency_of(
     g: GraphArrays, t: Tables, s: State, device: np.ndarray, order: np.ndarray
 ) -> tuple[float, int]:
@@ -50,7 +50,7 @@ def latency_of(
     return latency, stages
 
 
-@hot_kernel
+@inlined
 def _receive_inputs(g: GraphArrays, t: Tables, s: State, device: np.ndarray, op: int) -> tuple[float, int]:
     """When the op's device is free and has its inputs, and how many of them had to be sent."""
     here, count = device[op], _queue_inputs(g, s, op)
@@ -69,7 +69,7 @@ def _receive_inputs(g: GraphArrays, t: Tables, s: State, device: np.ndarray, op:
     return ready, received
 
 
-@hot_kernel
+@inlined
 def _queue_inputs(g: GraphArrays, s: State, op: int) -> int:
     """Fill `s.waiting` with the inputs that other ops made, and return their number."""
     first, count = g.input_ptr[op], 0

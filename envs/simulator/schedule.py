@@ -18,7 +18,7 @@ from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays, row_numbers
 from placement.graphs.errors import some
 from placement.graphs.garbage import without_collecting
-from placement.graphs.kernels import lean_kernel, sized
+from placement.graphs.loops import compiled, sized
 from placement.graphs.text import format_bytes
 
 
@@ -58,7 +58,7 @@ class Schedule:
         return not self.violations
 
 
-@lean_kernel
+@compiled
 def _predict(g: GraphArrays, t: Tables, s: State, count: int) -> tuple[float, float, float]:
     latency = run_stages(g, t, s, count)
     return latency, period_of(t, s, latency), measure_memory(g, t, s)

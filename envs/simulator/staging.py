@@ -5,12 +5,12 @@ import numpy as np
 from placement.envs.simulator.state import State
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.kernels import fill, hot_kernel, lean_kernel
+from placement.graphs.loops import compiled, fill, inlined
 
 CLOSED = -1
 
 
-@lean_kernel
+@compiled
 def make_stages(g: GraphArrays, t: Tables, s: State, device: np.ndarray, order: np.ndarray) -> int:
     """Fill the plan of `s`, and return the number of stages."""
     count = -1
@@ -25,7 +25,7 @@ def make_stages(g: GraphArrays, t: Tables, s: State, device: np.ndarray, order: 
     return count
 
 
-@hot_kernel
+@inlined
 def sort_by_stage(s: State, device: np.ndarray, order: np.ndarray, count: int) -> None:
     """Fill the rest of the plan from `s.stage_of`."""
     for stage in range(count + 1):
@@ -42,7 +42,7 @@ def sort_by_stage(s: State, device: np.ndarray, order: np.ndarray, count: int) -
         cursor[s.stage_of[op]] += 1
 
 
-@hot_kernel
+@inlined
 def _keep_overlap(g: GraphArrays, t: Tables, s: State, device: np.ndarray, order: np.ndarray) -> int:
     """Cut before an op that needs a new remote input, and after one that has a remote reader."""
     current = s.by_device[0]
@@ -69,7 +69,7 @@ def _keep_overlap(g: GraphArrays, t: Tables, s: State, device: np.ndarray, order
     return count
 
 
-@hot_kernel
+@inlined
 def _fewest_cuts(g: GraphArrays, t: Tables, s: State, device: np.ndarray, order: np.ndarray) -> int:
     """A stage grows until another device reads from it. Stages run in the order in which they close."""
     current, turn = s.by_device[0], s.by_op[0]
@@ -100,7 +100,7 @@ def _fewest_cuts(g: GraphArrays, t: Tables, s: State, device: np.ndarray, order:
     return closed
 
 
-@hot_kernel
+@inlined
 def _one_stage_each(g: GraphArrays, t: Tables, s: State, device: np.ndarray, order: np.ndarray) -> int:
     """A device capped at one stage runs all its ops as one.
 
@@ -113,7 +113,7 @@ def _one_stage_each(g: GraphArrays, t: Tables, s: State, device: np.ndarray, ord
     return units if _number_units(g, s, order) == units else -1
 
 
-@hot_kernel
+@inlined
 def _form_units(g: GraphArrays, t: Tables, s: State, device: np.ndarray, order: np.ndarray) -> int:
     """Link the ops of each future stage, and count the edges into it at its first op.
 
@@ -148,7 +148,7 @@ def _form_units(g: GraphArrays, t: Tables, s: State, device: np.ndarray, order: 
     return units
 
 
-@hot_kernel
+@inlined
 def _number_units(g: GraphArrays, s: State, order: np.ndarray) -> int:
     """Number them in topological order, and return how many that reached."""
     unit, blockers, queue, next_member = s.by_op[0], s.by_op[1], s.by_op[2], s.by_op[3]

@@ -3,17 +3,17 @@
 from placement.envs.simulator.state import State
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.kernels import fill, hot_kernel, lean_kernel
+from placement.graphs.loops import compiled, fill, inlined
 
 
-@hot_kernel
+@inlined
 def transfer_seconds(g: GraphArrays, t: Tables, tensor: int, source: int, target: int) -> float:
     if t.copy_seconds[tensor] >= 0:
         return t.copy_seconds[tensor]
     return t.latency[source, target] + g.tensor_bytes[tensor] * t.seconds_per_byte[source, target]
 
 
-@lean_kernel
+@compiled
 def run_stages(g: GraphArrays, t: Tables, s: State, count: int) -> float:
     """Fill the schedule of `s`, and return the latency."""
     fill(s.arrival, -1.0)
@@ -28,7 +28,7 @@ def run_stages(g: GraphArrays, t: Tables, s: State, count: int) -> float:
     return latency
 
 
-@hot_kernel
+@inlined
 def _run_stage(g: GraphArrays, t: Tables, s: State, stage: int, latency: float) -> float:
     here = s.stage_device[stage]
     length, start, waiting = _read_stage(g, t, s, stage)
@@ -47,7 +47,7 @@ def _run_stage(g: GraphArrays, t: Tables, s: State, stage: int, latency: float) 
     return max(latency, start + length)
 
 
-@hot_kernel
+@inlined
 def _read_stage(g: GraphArrays, t: Tables, s: State, stage: int) -> tuple[float, float, int]:
     """A stage's length, when the inputs that need no new transfer are there, and how many others wait."""
     here = s.stage_device[stage]
@@ -79,7 +79,7 @@ def _read_stage(g: GraphArrays, t: Tables, s: State, stage: int) -> tuple[float,
     return length, ready, waiting
 
 
-@hot_kernel
+@inlined
 def enqueue(s: State, slot: int, tensor: int, produced: float) -> None:
     """Add to the `slot` tensors that wait for a link. The earliest produced is sent first."""
     while slot and s.waiting_since[slot - 1] > produced:
@@ -88,7 +88,7 @@ def enqueue(s: State, slot: int, tensor: int, produced: float) -> None:
     s.waiting[slot], s.waiting_since[slot] = tensor, produced
 
 
-@hot_kernel
+@inlined
 def _output_seconds(g: GraphArrays, t: Tables, s: State, op: int, copies: bool) -> float:
     """What an op's stage pays for those of its tensors that other stages read."""
     stage, seconds = s.stage_of[op], 0.0
@@ -103,7 +103,7 @@ def _output_seconds(g: GraphArrays, t: Tables, s: State, op: int, copies: bool) 
     return seconds
 
 
-@hot_kernel
+@inlined
 def _send(g: GraphArrays, t: Tables, s: State, tensor: int, target: int, latency: float) -> float:
     """Take the link, and return when the tensor arrives."""
     origin = s.stage_of[g.producer[tensor]]
@@ -115,7 +115,7 @@ def _send(g: GraphArrays, t: Tables, s: State, tensor: int, target: int, latency
     return arrival
 
 
-@lean_kernel
+@compiled
 def period_of(t: Tables, s: State, latency: float) -> float:
     """The time between results with many requests in flight: the load of the busiest device, core or link."""
     if t.sequential:

@@ -10,7 +10,7 @@ import numpy as np
 from placement.envs.gym.construct.columns import describe
 from placement.envs.gym.construct.state import Columns, Sweep, new_columns
 from placement.envs.gym.construct.sweep import advance, is_open_to
-from placement.graphs.kernels import hot_kernel, lean_kernel, vectorised_kernel
+from placement.graphs.loops import compiled, inlined
 from placement.graphs.struct_type import struct_at
 from placement.graphs.structs import Struct
 
@@ -47,7 +47,7 @@ class Walk(Struct):
     logits: np.ndarray  # (devices,) float32 scratch
 
 
-@hot_kernel
+@inlined
 def pick(logits: np.ndarray, uniform: float, temperature: float) -> tuple[int, float]:
     """An index, and its probability at a temperature of 1. Rounding never leads to a forbidden one."""
     best = 0
@@ -68,7 +68,7 @@ def pick(logits: np.ndarray, uniform: float, temperature: float) -> tuple[int, f
     return picked, math.exp(logits[picked] - logits[best]) / total
 
 
-@lean_kernel
+@compiled
 def pick_each(
     table: np.ndarray, rows: np.ndarray, uniforms: np.ndarray, temperature: float, out: np.ndarray
 ) -> None:
@@ -76,7 +76,7 @@ def pick_each(
         out[i] = pick(table[rows[i]], uniforms[i], temperature)[0]
 
 
-@vectorised_kernel
+@inlined(fastmath=True)
 def _add_layer(inputs: np.ndarray, weights: np.ndarray, bias: np.ndarray, out: np.ndarray) -> None:
     for unit in range(len(out)):
         out[unit] = bias[unit]
@@ -87,7 +87,7 @@ def _add_layer(inputs: np.ndarray, weights: np.ndarray, bias: np.ndarray, out: n
             out[unit] += a * wa[unit] + b * wb[unit] + c * wc[unit] + d * wd[unit]
 
 
-@vectorised_kernel
+@inlined(fastmath=True)
 def _logit(w: HeadWeights, option: np.ndarray, row: int) -> np.float32:
     hidden, linear, logit = w.scratch[1], w.linear[row], np.float32(0)
     _add_layer(option, w.from_option, w.scratch[0], hidden)
@@ -98,7 +98,7 @@ def _logit(w: HeadWeights, option: np.ndarray, row: int) -> np.float32:
     return logit
 
 
-@hot_kernel
+@inlined
 def _play_episode(s: Sweep, w: HeadWeights, walk: Walk, sample: int, recorded: int) -> int:
     """Advance a sweep that has begun to its end. Returns the number of draws recorded, with the earlier ones.
 
@@ -129,7 +129,7 @@ def _play_episode(s: Sweep, w: HeadWeights, walk: Walk, sample: int, recorded: i
     return recorded
 
 
-@lean_kernel
+@compiled
 def play_episodes(like: Sweep, addresses: np.ndarray, w: HeadWeights, walk: Walk) -> int:
     """Of the sweeps at these addresses. Returns the number of draws recorded."""
     recorded = 0

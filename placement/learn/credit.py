@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from placement.graphs.kernels import lean_kernel
+from placement.graphs.loops import compiled
 from placement.learn.settings import MethodSettings
 
 # The lead, in mean node times, that makes one sample count e times as much as another. It grows over a run,
@@ -16,7 +16,7 @@ def geometric(start: float, end: float, progress: float) -> float:
     return start * (end / start) ** progress
 
 
-@lean_kernel
+@compiled
 def _discount(rewards: np.ndarray, discount: float) -> None:
     for row in range(len(rewards)):
         for step in range(rewards.shape[1] - 2, -1, -1):

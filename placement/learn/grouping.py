@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from placement.graphs.arrays import group_by
-from placement.graphs.kernels import lean_kernel
+from placement.graphs.loops import compiled
 from placement.learn.choices import Choices
 from placement.learn.instance import Instance
 
@@ -63,7 +63,7 @@ def _keys(count: int) -> np.ndarray:
     return np.random.default_rng(0).integers(2**63, size=count)
 
 
-@lean_kernel
+@compiled
 def _find_leaders(partner: np.ndarray, follows: np.ndarray, leader: np.ndarray) -> None:
     """By union-find."""
     count = partner.shape[1]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from placement.graphs.kernels import lean_kernel, sized
+from placement.graphs.loops import compiled, sized
 from placement.graphs.paths import paths_after, paths_before
 
 SIZE_CLASSES = 8
@@ -142,7 +142,7 @@ class Structure:
         return levels
 
 
-@lean_kernel
+@compiled
 def _spread(edges: np.ndarray, keys: np.ndarray) -> None:
     """Give each node the least key of the nodes before it, one hop further for each edge."""
     for edge in range(edges.shape[1]):

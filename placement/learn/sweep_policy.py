@@ -19,7 +19,7 @@ from placement.envs.problem import Problem
 from placement.envs.simulator.growing.state import REGIMES
 from placement.graphs.errors import InputError
 from placement.graphs.files import PathLike
-from placement.graphs.kernels import lean_kernel
+from placement.graphs.loops import compiled
 from placement.learn.compiled import HeadWeights, new_walk, play_episodes
 from placement.learn.policy_file import PolicyFile
 from placement.placers.sweep import sweeps_in_runs
@@ -39,7 +39,7 @@ RUN_LENGTH = 6
 NOISE = 0.04  # on the weights, after the first run
 
 
-@lean_kernel
+@compiled
 def _begin(s: Sweep, opening: bool) -> None:
     begin(s, opening)
 

@@ -20,7 +20,7 @@ from placement.envs.threads import one_thread
 from placement.graphs import progress
 from placement.graphs.errors import InputError
 from placement.graphs.files import PathLike, check_writable, naming
-from placement.graphs.kernels import clock_without_compiling
+from placement.graphs.loops import clock_without_compiling
 from placement.learn import arguments
 from placement.learn.checkpoint import Position, digest, load_checkpoint, save_checkpoint
 from placement.learn.curves import Curves, check_plot, plot_curves

@@ -7,7 +7,7 @@ from placement.envs.orders import fastest_seconds
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
 from placement.envs.simulator.state import may_overflow
-from placement.graphs.kernels import repeated
+from placement.graphs.loops import repeated
 from placement.methods import find_placer
 from placement.placers import exact
 from placement.placers.annealing import compiling_ahead, is_near_bound, refine

@@ -12,7 +12,7 @@ from placement.envs.problem import Problem
 from placement.envs.simulator.timing import transfer_seconds
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.kernels import hot_kernel, lean_kernel, sized
+from placement.graphs.loops import compiled, inlined, sized
 from placement.graphs.structs import Struct
 from placement.placers.list_scheduling import or_packed
 
@@ -123,7 +123,7 @@ def _run_costs(problem: Problem, order: np.ndarray, cuts: np.ndarray, here: int,
     return costs
 
 
-@lean_kernel
+@compiled
 def _fill_costs(
     g: GraphArrays, t: Tables, run: _Run, order: np.ndarray, cuts: np.ndarray, here: int, costs: np.ndarray
 ) -> None:
@@ -146,7 +146,7 @@ def _fill_costs(
                 end += 1
 
 
-@hot_kernel
+@inlined
 def _new_weights(g: GraphArrays, run: _Run, op: int, first: int) -> float:
     size = g.state_bytes[op]
     for i in range(g.weight_ptr[op], g.weight_ptr[op + 1]):
@@ -156,7 +156,7 @@ def _new_weights(g: GraphArrays, run: _Run, op: int, first: int) -> float:
     return size
 
 
-@hot_kernel
+@inlined
 def _add_outputs(
     g: GraphArrays, t: Tables, run: _Run, op: int, here: int, first: int
 ) -> tuple[float, float, float]:
@@ -176,7 +176,7 @@ def _add_outputs(
     return seconds, made, unused
 
 
-@hot_kernel
+@inlined
 def _add_inputs(g: GraphArrays, t: Tables, run: _Run, op: int, here: int, first: int) -> tuple[float, float]:
     """The seconds to receive those from outside the run, and their bytes."""
     source = t.host if t.via_host else (here + 1) % len(t.launch)
@@ -192,7 +192,7 @@ def _add_inputs(g: GraphArrays, t: Tables, run: _Run, op: int, here: int, first:
     return seconds, received
 
 
-@hot_kernel
+@inlined
 def _finish_inputs(g: GraphArrays, run: _Run, op: int) -> tuple[float, float]:
     """The seconds and bytes saved on those that no op outside the run reads any more."""
     saved = freed = 0.0
@@ -205,7 +205,7 @@ def _finish_inputs(g: GraphArrays, run: _Run, op: int) -> tuple[float, float]:
     return saved, freed
 
 
-@lean_kernel
+@compiled
 def _fill_best(
     costs: np.ndarray, steps: np.ndarray, longest: bool, best: np.ndarray, came: np.ndarray
 ) -> None:

@@ -17,7 +17,7 @@ from placement.envs.simulator.growing import (
     try_op,
 )
 from placement.envs.simulator.growing.state import STAGED, THROUGHPUT
-from placement.graphs.kernels import inner_kernel, lean_kernel, sized
+from placement.graphs.loops import compiled, inlined, sized
 
 NO_WISH = -1
 EARLIEST_FINISH, EARLIEST_START, FILL_IN_TURN = range(3)
@@ -55,14 +55,14 @@ def place_greedily(
     return Placed(s.placement, s.order, bool(s.totals[0].fits))
 
 
-@inner_kernel
+@inlined
 def _preference(s: Growing, op: int, here: int, rule: int, previous: int) -> float:
     if rule == FILL_IN_TURN:
         return 0.0 if here == previous and not s.t.parallel[here] else 1.0 + s.t.seconds[op, here]
     return s.options[here].start if rule == EARLIEST_START else s.options[here].finish
 
 
-@lean_kernel
+@compiled
 def _place_all(s: Growing, priority: np.ndarray, rule: int, wish: np.ndarray, compared: np.ndarray) -> None:
     reset(s)
     count, device = 0, NO_WISH

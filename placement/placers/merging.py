@@ -20,7 +20,7 @@ from placement.envs.simulator.staging import make_stages, sort_by_stage
 from placement.envs.simulator.state import State, new_state
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.kernels import lean_kernel, sized
+from placement.graphs.loops import compiled, sized
 
 SIMULATED_OPS = 4e6
 TRIALS_PER_STAGE = 4
@@ -61,7 +61,7 @@ def _empty_devices(problem: Problem, budget: Budget) -> None:
         budget.evaluate(np.where(best.devices == here, busiest, best.devices), best.order)
 
 
-@lean_kernel
+@compiled
 def _score_stages(
     g: GraphArrays, t: Tables, s: State, device: np.ndarray, order: np.ndarray, count: int
 ) -> float:

@@ -11,7 +11,7 @@ from placement.envs.gym.construct.state import PRIORITY, Openings, Sweep, Sweepe
 from placement.envs.gym.construct.sweep import advance, begin
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
-from placement.graphs.kernels import lean_kernel, sized
+from placement.graphs.loops import compiled, sized
 from placement.placers.list_scheduling import repair
 
 DEFAULT_SWEEPS = 16
@@ -19,7 +19,7 @@ PRIORITY_NOISE = 0.04  # makes the runs differ, once each opening has had one
 STEPS_PER_OPTION = 60
 
 
-@lean_kernel
+@compiled
 def _follow_rule(s: Sweep, opening: bool) -> None:
     begin(s, opening)
     for _ in range(len(s.ops)):

@@ -7,7 +7,7 @@ from placement.envs.problem import Problem
 from placement.envs.simulator.growing.state import NONE, record
 from placement.envs.tables import NO_CAP
 from placement.graphs.arrays import GraphArrays, row_numbers
-from placement.graphs.kernels import hot_kernel, kernel, sized
+from placement.graphs.loops import compiled, inlined, sized
 from placement.graphs.structs import Struct
 
 # One place in the order: what comes before it, what crosses it, the next place where less does, and the
@@ -85,7 +85,7 @@ def _next_smaller(values: list[float]) -> list[int]:
     return found
 
 
-@kernel
+@compiled(allocates=True)
 def _fill_reach(
     g: GraphArrays, ops: np.ndarray, live: np.ndarray, capacity: float, places: np.ndarray
 ) -> None:
@@ -114,7 +114,7 @@ def _fill_reach(
         places[place].reach = len(ops)
 
 
-@kernel
+@compiled(allocates=True)
 def _fill_ahead(b: Borders) -> None:
     """From the end, for each number of capped devices left. `ends` holds the window's best places to cut."""
     count = len(b.places) - 1
@@ -139,7 +139,7 @@ def _fill_ahead(b: Borders) -> None:
             )
 
 
-@hot_kernel
+@inlined
 def cost_of_ending(b: Borders, left: int, place: int, slowness: float) -> float:
     """Of a stage, at this place and with all that follows, as if it had run from the start of the order."""
     rest = min(b.ahead[left, place, CAPPED], b.ahead[left, place, UNCAPPED])

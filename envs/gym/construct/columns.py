@@ -8,14 +8,14 @@ from placement.envs.gym.construct.state import OP_TIMES, OPTION_TIMES, Columns, 
 from placement.envs.gym.construct.sweep import is_open_to, rest_on
 from placement.envs.simulator.growing.state import NONE, SEQUENTIAL, STAGED, THROUGHPUT
 from placement.envs.tables import NO_CAP
-from placement.graphs.kernels import hot_kernel, inner_kernel, vectorised_kernel
+from placement.graphs.loops import inlined
 
 MAGNIFIED = 200
 NOTICEABLE_SHARE = 0.03  # of the graph's work
 OPTION_TIME_COUNT, OP_TIME_COUNT = len(OPTION_TIMES), len(OP_TIMES)
 
 
-@hot_kernel
+@inlined
 def describe(s: Sweep, c: Columns, row: int) -> None:
     """Fill a row. The columns of a device that the mask forbids are zero."""
     cursor = s.cursor[0]
@@ -45,13 +45,13 @@ def describe(s: Sweep, c: Columns, row: int) -> None:
     _squash(c.ops[row], OP_TIME_COUNT, cursor.unit)
 
 
-@vectorised_kernel
+@inlined(fastmath=True)
 def _squash(columns: np.ndarray, count: int, unit: float) -> None:
     for i in range(count):
         columns[i] /= abs(columns[i]) + np.float32(unit)
 
 
-@hot_kernel
+@inlined
 def _extend_paths(s: Sweep, here: int) -> None:
     number, option, paths, device = s.cursor[0].op, s.grown.options[here], s.paths[here], s.devices[here]
     op, end = s.ops[number], max(s.grown.devices[here].free, option.finish)
@@ -64,7 +64,7 @@ def _extend_paths(s: Sweep, here: int) -> None:
         paths.chain += op.cut
 
 
-@hot_kernel
+@inlined
 def _describe_differences(s: Sweep, c: Columns, row: int) -> float:
     """The columns that are over the least among the devices. Returns the shortest path."""
     number, group = s.cursor[0].op, s.grown.t.group[s.cursor[0].op]
@@ -91,7 +91,7 @@ def _describe_differences(s: Sweep, c: Columns, row: int) -> float:
     return path
 
 
-@hot_kernel
+@inlined
 def _describe_times(s: Sweep, c: Columns, row: int, here: int, horizon: float) -> None:
     number = s.cursor[0].op
     x, op, option, paths = c.option[row, here], s.ops[number], s.grown.options[here], s.paths[here]
@@ -115,7 +115,7 @@ def _describe_times(s: Sweep, c: Columns, row: int, here: int, horizon: float) -
             x.join_moved = op.cut
 
 
-@hot_kernel
+@inlined
 def _describe_facts(s: Sweep, c: Columns, row: int, here: int, horizon: float) -> None:
     t, cursor, option, device = s.grown.t, s.cursor[0], s.grown.options[here], s.grown.devices[here]
     x, op = c.option[row, here], s.ops[cursor.op]
@@ -136,7 +136,7 @@ def _describe_facts(s: Sweep, c: Columns, row: int, here: int, horizon: float) -
     x.cut_ahead = _cut_ahead(s, here) if len(s.costs.borders.places) and not option.opens else 0.0
 
 
-@hot_kernel
+@inlined
 def _cut_ahead(s: Sweep, here: int) -> float:
     """The cheapest border that the device's stage can still reach, against the border before this op."""
     grown, borders, position = s.grown, s.costs.borders.places, s.costs.position[s.cursor[0].op]
@@ -154,7 +154,7 @@ def _cut_ahead(s: Sweep, here: int) -> float:
     return (best.seconds - now.seconds) / (best.seconds + now.seconds + s.costs.mean_seconds)
 
 
-@inner_kernel
+@inlined
 def _describe_cuts(s: Sweep, c: Columns, row: int) -> None:
     left, least = 0, np.inf
     for here in range(len(s.devices)):
@@ -170,7 +170,7 @@ def _describe_cuts(s: Sweep, c: Columns, row: int) -> None:
             x.cuts_ahead_share = extra / (extra + NOTICEABLE_SHARE * s.costs.mean_seconds * len(s.ops))
 
 
-@hot_kernel
+@inlined
 def _cuts_ahead(s: Sweep, here: int, left: int) -> float:
     """What cuts and slower devices add to the rest of the order, with `left` capped devices still unused."""
     b, cursor, device = s.costs.borders, s.cursor[0], s.devices[here]
@@ -190,7 +190,7 @@ def _cuts_ahead(s: Sweep, here: int, left: int) -> float:
     return cut + cost_of_ending(b, left, device.best_end, slowness) - (slowness - 1) * b.places[place].work
 
 
-@hot_kernel
+@inlined
 def _describe_neighbours(s: Sweep, c: Columns, row: int) -> None:
     way, last = s.grown.way, s.costs.node_end[s.cursor[0].op]
     busiest, partners = s.costs.mean_seconds, 1e-9
@@ -207,7 +207,7 @@ def _describe_neighbours(s: Sweep, c: Columns, row: int) -> None:
             x.partners_here, x.load_share = found / partners, s.grown.devices[here].load / busiest
 
 
-@hot_kernel
+@inlined
 def _describe_op(s: Sweep, c: Columns, row: int, shortest: float) -> None:
     grown, costs, cursor, x = s.grown, s.costs, s.cursor[0], c.op[row]
     number, op, waiting = cursor.op, s.ops[cursor.op], grown.totals[0].waiting
@@ -232,7 +232,7 @@ def _describe_op(s: Sweep, c: Columns, row: int, shortest: float) -> None:
         _describe_room(s, c, row)
 
 
-@hot_kernel
+@inlined
 def _describe_room(s: Sweep, c: Columns, row: int) -> None:
     """Whether the other devices could take all that is left, if the one in use ended its stage here."""
     grown, cursor, x = s.grown, s.cursor[0], c.op[row]

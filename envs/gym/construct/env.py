@@ -25,14 +25,14 @@ from placement.envs.gym.options import EnvOptions
 from placement.envs.gym.source import Source
 from placement.graphs.errors import InputError
 from placement.graphs.graph import MAX_OPS
-from placement.graphs.kernels import lean_kernel
+from placement.graphs.loops import compiled
 from placement.graphs.struct_type import struct_at
 
 MOST_NODES = 32_768
 BEGIN_OPENING, BEGIN_FOLLOWING = -1, -2  # in place of an action
 
 
-@lean_kernel
+@compiled
 def _step_rows(
     like: Sweep,
     addresses: np.ndarray,

@@ -5,7 +5,7 @@ import numpy as np
 from placement.envs.gym.construct.state import Sweep
 from placement.envs.simulator.growing.state import NONE, SEQUENTIAL
 from placement.envs.simulator.growing.timing import crossing_seconds
-from placement.graphs.kernels import hot_kernel
+from placement.graphs.loops import inlined
 
 # Sweep.ahead[op, device] holds the time from the op's end to the end of the graph if the rest of its chain
 # may move (LOOSE) or stays where it was (ANCHORED), and the first of these from its start (THROUGH). A sweep
@@ -14,7 +14,7 @@ LOOSE, ANCHORED, THROUGH = range(3)
 FADING = 0.85
 
 
-@hot_kernel
+@inlined
 def look_ahead(s: Sweep, opening: bool) -> None:
     """With no earlier sweep, this is the optimistic cost table of Arabnejad and Barbosa's PEFT."""
     count, way = len(s.ops), s.grown.way
@@ -48,7 +48,7 @@ def look_ahead(s: Sweep, opening: bool) -> None:
         _add_own_time(s, number, in_chain, opening, timed)
 
 
-@hot_kernel
+@inlined
 def _add_share(s: Sweep, number: int, target: int, tensor: int) -> None:
     """Where costs add up, an op's time is shared among its inputs, and a transfer among its readers."""
     way, best = s.grown.way, s.ops[target].best
@@ -62,7 +62,7 @@ def _add_share(s: Sweep, number: int, target: int, tensor: int) -> None:
         s.ahead[number, device, ANCHORED] = s.ahead[number, device, LOOSE]
 
 
-@hot_kernel
+@inlined
 def _add_paths(s: Sweep, number: int, target: int, tensor: int, may_move: bool, timed: bool) -> None:
     after = s.ops[target]
     for device in range(len(s.devices)):
@@ -83,7 +83,7 @@ def _add_paths(s: Sweep, number: int, target: int, tensor: int, may_move: bool, 
             s.ahead[number, device, ANCHORED] += anchored
 
 
-@hot_kernel
+@inlined
 def _add_own_time(s: Sweep, number: int, in_chain: bool, opening: bool, timed: bool) -> None:
     op, fastest = s.ops[number], s.costs.fastest[number]
     op.rank += fastest

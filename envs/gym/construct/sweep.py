@@ -7,13 +7,13 @@ from placement.envs.gym.construct.state import Sweep
 from placement.envs.simulator.growing import finish, place, pop, push, reset, try_op
 from placement.envs.simulator.growing.state import NONE, SEQUENTIAL, THROUGHPUT
 from placement.envs.simulator.growing.timing import crossing_seconds
-from placement.graphs.kernels import fill, hot_kernel, inner_kernel
+from placement.graphs.loops import fill, inlined
 
 # The classical rule: the path to the end, then transfers, and room that a capped device would lose.
 PATH_WEIGHT, TRANSFER_WEIGHT, WASTE_WEIGHT = 2.0, 0.3, 0.5
 
 
-@hot_kernel
+@inlined
 def begin(s: Sweep, opening: bool) -> None:
     """Unless `opening`, the state holds a finished sweep of the other direction."""
     grown, cursor, count = s.grown, s.cursor[0], len(s.ops)
@@ -38,7 +38,7 @@ def begin(s: Sweep, opening: bool) -> None:
     _offer(s)
 
 
-@hot_kernel
+@inlined
 def advance(s: Sweep, here: int) -> None:
     """Place the op in hand on a device that `is_open_to` it. After the last one, the cursor's op is NONE."""
     grown, cursor = s.grown, s.cursor[0]
@@ -77,7 +77,7 @@ def advance(s: Sweep, here: int) -> None:
             _gather_turns(s)
 
 
-@inner_kernel
+@inlined
 def _gather_turns(s: Sweep) -> None:
     """Order the ops again, so that each device in its turn runs all that it can. That gives fewer stages."""
     grown, count, width = s.grown, len(s.ops), len(s.devices)
@@ -96,24 +96,24 @@ def _gather_turns(s: Sweep) -> None:
         grown.order[count - 1 - step if grown.way.backward else step] = pop(grown)
 
 
-@hot_kernel
+@inlined
 def is_open_to(s: Sweep, here: int) -> bool:
     """Whether the op in hand breaks the hard limits no more there than elsewhere."""
     return s.grown.options[here].excess == s.cursor[0].excess
 
 
-@hot_kernel
+@inlined
 def rest_on(s: Sweep, number: int, here: int) -> float:
     """The time of the rest of the op's chain."""
     return (s.ops[number].rest - s.costs.fastest[number]) * s.costs.slowness[here]
 
 
-@hot_kernel
+@inlined
 def squash(seconds: float, unit: float) -> float:
     return seconds / (abs(seconds) + unit)
 
 
-@hot_kernel
+@inlined
 def _offer(s: Sweep) -> None:
     grown, cursor = s.grown, s.cursor[0]
     for i in range(grown.totals[0].released):
@@ -137,7 +137,7 @@ def _offer(s: Sweep) -> None:
     _apply_rule(s)
 
 
-@hot_kernel
+@inlined
 def _apply_rule(s: Sweep) -> None:
     grown, cursor = s.grown, s.cursor[0]
     shortest = np.inf
@@ -169,7 +169,7 @@ def _apply_rule(s: Sweep) -> None:
             cursor.choices += 1
 
 
-@inner_kernel
+@inlined
 def _tied_seconds(s: Sweep, number: int, here: int) -> float:
     """What the rest of the op's group would take there, with its transfers to groups that have a device."""
     g, t, seconds = s.grown.g, s.grown.t, 0.0
@@ -184,13 +184,13 @@ def _tied_seconds(s: Sweep, number: int, here: int) -> float:
     return seconds
 
 
-@hot_kernel
+@inlined
 def _seconds_apart(s: Sweep, tensor: int, other: int, here: int) -> float:
     there = NONE if other < 0 else s.grown.group_device[s.grown.t.group[other]]
     return 0.0 if there == NONE else crossing_seconds(s.grown, tensor, there, here)
 
 
-@hot_kernel
+@inlined
 def _priority(s: Sweep, number: int) -> float:
     """The time left after the op, with a weighted correction."""
     if s.costs.keeps_order:
@@ -210,7 +210,7 @@ def _priority(s: Sweep, number: int) -> float:
     )
 
 
-@hot_kernel
+@inlined
 def _claim(s: Sweep, number: int, sign: float) -> None:
     op = s.ops[number]
     if op.home != NONE:
@@ -221,7 +221,7 @@ def _claim(s: Sweep, number: int, sign: float) -> None:
             device.branches += work
 
 
-@hot_kernel
+@inlined
 def _horizon(s: Sweep) -> float:
     """When the sweep will end if the ops not yet placed go as they did in the last one."""
     grown, horizon = s.grown, 0.0
@@ -237,7 +237,7 @@ def _horizon(s: Sweep) -> float:
     return horizon
 
 
-@hot_kernel
+@inlined
 def _estimate(s: Sweep) -> float:
     """A guess at the plan's seconds, whose changes are the dense reward."""
     grown, cursor = s.grown, s.cursor[0]

@@ -6,18 +6,18 @@ A tensor counts on each device that touches it until all its ops are placed, whi
 import numpy as np
 
 from placement.envs.simulator.growing.state import NONE, OVERLAP, THROUGHPUT, Growing
-from placement.graphs.kernels import hot_kernel, inner_kernel
+from placement.graphs.loops import inlined
 
 BROKEN_CAP = 1e18  # what a stage over a cap weighs against bytes of memory over the limit
 
 
-@hot_kernel
+@inlined
 def is_allowed(s: Growing, op: int, here: int) -> bool:
     tied_to = s.group_device[s.t.group[op]]
     return s.t.allowed[op, here] and (tied_to < 0 or tied_to == here)
 
 
-@hot_kernel
+@inlined
 def _new_bytes(s: Growing, tensors: np.ndarray, first: int, last: int, here: int) -> float:
     total = 0.0
     for i in range(first, last):
@@ -26,7 +26,7 @@ def _new_bytes(s: Growing, tensors: np.ndarray, first: int, last: int, here: int
     return total
 
 
-@inner_kernel
+@inlined
 def check_memory(s: Growing, op: int, here: int) -> None:
     """Fill the sizes of `s.options[here]`, whose times are filled."""
     option, device, way, group = s.options[here], s.devices[here], s.way, s.t.group[op]
@@ -48,7 +48,7 @@ def check_memory(s: Growing, op: int, here: int) -> None:
     option.fullness = min(1.0, needed / (s.t.capacity[here] + 1))
 
 
-@inner_kernel
+@inlined
 def check_caps(s: Growing, here: int) -> None:
     option = s.options[here]
     option.waste = 0.0
@@ -66,7 +66,7 @@ def check_caps(s: Growing, here: int) -> None:
                 option.excess += BROKEN_CAP
 
 
-@hot_kernel
+@inlined
 def book_group(s: Growing, op: int, here: int) -> None:
     group = s.t.group[op]
     if s.group_device[group] == NONE and s.way.groups[group].only == NONE:
@@ -75,7 +75,7 @@ def book_group(s: Growing, op: int, here: int) -> None:
     s.group_device[group] = here
 
 
-@inner_kernel
+@inlined
 def _touch(s: Growing, tensors: np.ndarray, first: int, last: int, here: int) -> None:
     for i in range(first, last):
         tensor, size = tensors[i], s.g.tensor_bytes[tensors[i]]
@@ -93,7 +93,7 @@ def _touch(s: Growing, tensors: np.ndarray, first: int, last: int, here: int) ->
                     s.devices[other].live -= size
 
 
-@hot_kernel
+@inlined
 def book_memory(s: Growing, op: int, here: int) -> None:
     option, device, way, group = s.options[here], s.devices[here], s.way, s.t.group[op]
     device.resident += option.weights

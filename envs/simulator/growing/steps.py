@@ -11,12 +11,12 @@ from placement.envs.simulator.growing.limits import (
 )
 from placement.envs.simulator.growing.state import NONE, Growing
 from placement.envs.simulator.growing.timing import book_time, close_stage, gather_arrivals, time_option
-from placement.graphs.kernels import fill, hot_kernel, inner_kernel
+from placement.graphs.loops import fill, inlined
 
 NEVER = -2  # a stage that is neither open nor NONE
 
 
-@inner_kernel
+@inlined
 def reset(s: Growing) -> None:
     """Empty the schedule. The ops that wait for nothing are then in `released`."""
     totals, width = s.totals[0], len(s.devices)
@@ -48,7 +48,7 @@ def reset(s: Growing) -> None:
             totals.released += 1
 
 
-@inner_kernel
+@inlined
 def try_op(s: Growing, op: int) -> float:
     """Fill `s.options` for a ready op, and return the least `excess` among them."""
     gather_arrivals(s, op)
@@ -66,7 +66,7 @@ def try_op(s: Growing, op: int) -> float:
     return least
 
 
-@hot_kernel
+@inlined
 def place(s: Growing, op: int, here: int) -> None:
     """Enter the op that was tried last. The ops that waited only for it are then in `released`."""
     totals = s.totals[0]
@@ -87,7 +87,7 @@ def place(s: Growing, op: int, here: int) -> None:
             totals.released += 1
 
 
-@inner_kernel
+@inlined
 def finish(s: Growing) -> None:
     """End the open stages, and put ops that filled gaps at their place in `order`."""
     count = len(s.ops)
@@ -101,7 +101,7 @@ def finish(s: Growing) -> None:
 
 
 # Numba's heapq works on lists, which a kernel that allocates nothing cannot have.
-@hot_kernel
+@inlined
 def _goes_first(s: Growing, one: int, other: int) -> bool:
     first, second = s.ops[one], s.ops[other]
     return first.priority > second.priority or (
@@ -109,7 +109,7 @@ def _goes_first(s: Growing, one: int, other: int) -> bool:
     )
 
 
-@inner_kernel
+@inlined
 def push(s: Growing, op: int, priority: float, tie_break: int) -> None:
     s.ops[op].priority, s.ops[op].tie_break = priority, tie_break
     slot = s.totals[0].waiting
@@ -120,7 +120,7 @@ def push(s: Growing, op: int, priority: float, tie_break: int) -> None:
     s.queue[slot] = op
 
 
-@inner_kernel
+@inlined
 def pop(s: Growing) -> int:
     """The waiting op of the highest priority."""
     s.totals[0].waiting -= 1

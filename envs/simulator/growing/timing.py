@@ -6,10 +6,10 @@ tensors that are still needed, and only then do they appear.
 
 from placement.envs.simulator.growing.state import NONE, OVERLAP, SEQUENTIAL, STAGED, THROUGHPUT, Growing
 from placement.envs.simulator.timing import transfer_seconds
-from placement.graphs.kernels import hot_kernel, inner_kernel
+from placement.graphs.loops import inlined
 
 
-@hot_kernel
+@inlined
 def link_seconds(s: Growing, tensor: int, source: int, target: int) -> float:
     if s.t.via_host:
         return 0.0
@@ -18,7 +18,7 @@ def link_seconds(s: Growing, tensor: int, source: int, target: int) -> float:
     return transfer_seconds(s.g, s.t, tensor, source, target)
 
 
-@hot_kernel
+@inlined
 def border_seconds(s: Growing, tensor: int, here: int, gives: bool) -> float:
     """What a stage pays for a tensor that crosses its border. Its maker's stage pays for the cut."""
     made_here = gives != s.way.backward
@@ -29,7 +29,7 @@ def border_seconds(s: Growing, tensor: int, here: int, gives: bool) -> float:
     return seconds
 
 
-@hot_kernel
+@inlined
 def crossing_seconds(s: Growing, tensor: int, source: int, target: int) -> float:
     """All that it costs to hand a tensor to another device, with nothing else in the way."""
     if source == target:
@@ -40,7 +40,7 @@ def crossing_seconds(s: Growing, tensor: int, source: int, target: int) -> float
     return seconds
 
 
-@hot_kernel
+@inlined
 def gather_arrivals(s: Growing, op: int) -> None:
     count = 0
     for i in range(s.way.need_ptr[op], s.way.need_ptr[op + 1]):
@@ -62,7 +62,7 @@ def gather_arrivals(s: Growing, op: int) -> None:
     s.totals[0].arrivals = count
 
 
-@inner_kernel
+@inlined
 def close_stage(s: Growing, here: int) -> None:
     device, totals = s.devices[here], s.totals[0]
     if device.stage == NONE:
@@ -77,7 +77,7 @@ def close_stage(s: Growing, here: int) -> None:
     device.stage, device.outgoing = NONE, 0.0
 
 
-@hot_kernel
+@inlined
 def _receive(s: Growing, here: int, commit: bool) -> float:
     """Bring the op's inputs over. Returns the seconds that other devices and links spend on that."""
     option, count, scratch = s.options[here], s.totals[0].arrivals, len(s.devices)
@@ -121,7 +121,7 @@ def _receive(s: Growing, here: int, commit: bool) -> float:
     return elsewhere
 
 
-@hot_kernel
+@inlined
 def _ends_earlier(s: Growing, arrival: int) -> bool:
     """Whether an earlier arrival already ends the open stage that this one comes from."""
     source = s.arrivals[arrival].source
@@ -131,7 +131,7 @@ def _ends_earlier(s: Growing, arrival: int) -> bool:
     return False
 
 
-@inner_kernel
+@inlined
 def _copy_in(s: Growing, op: int, here: int, stage: int) -> float:
     """The seconds that the op adds to its stage, to copy tensors in. It also sets the option's `outgoing`."""
     option, seconds = s.options[here], 0.0
@@ -156,7 +156,7 @@ def _copy_in(s: Growing, op: int, here: int, stage: int) -> float:
     return seconds
 
 
-@hot_kernel
+@inlined
 def _free_at(s: Growing, here: int) -> float:
     device, rivals = s.devices[here], 0.0
     for i in range(s.t.rival_ptr[here], s.t.rival_ptr[here + 1]):
@@ -167,7 +167,7 @@ def _free_at(s: Growing, here: int) -> float:
     return rivals if s.t.parallel[here] else max(device.free, rivals)
 
 
-@hot_kernel
+@inlined
 def time_option(s: Growing, op: int, here: int) -> None:
     """Fill the times of `s.options[here]`."""
     option, device = s.options[here], s.devices[here]
@@ -198,7 +198,7 @@ def time_option(s: Growing, op: int, here: int) -> None:
     option.start, option.finish = start, start + length
 
 
-@inner_kernel
+@inlined
 def _take_idle_time(s: Growing, here: int) -> None:
     """What is left idle before the op replaces the oldest gap."""
     option, idle_from, oldest = s.options[here], s.devices[here].free, 0
@@ -214,7 +214,7 @@ def _take_idle_time(s: Growing, here: int) -> None:
         s.gaps[here, oldest, 0], s.gaps[here, oldest, 1] = idle_from, option.start
 
 
-@hot_kernel
+@inlined
 def book_time(s: Growing, number: int, here: int) -> None:
     """Enter the op and its transfers, as `time_option` foresaw them."""
     op, option, device, totals = s.ops[number], s.options[here], s.devices[here], s.totals[0]
@@ -252,7 +252,7 @@ def book_time(s: Growing, number: int, here: int) -> None:
         close_stage(s, here)
 
 
-@hot_kernel
+@inlined
 def seconds_so_far(s: Growing) -> float:
     """The latency of what is placed or, for throughput, the load of the busiest device, core or link."""
     if s.regime != THROUGHPUT:

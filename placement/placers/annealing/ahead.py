@@ -12,7 +12,7 @@ from placement.envs.problem import Problem
 from placement.envs.threads import core_count
 from placement.graphs import progress
 from placement.graphs.graph import Graph, Op
-from placement.graphs.kernels import is_compiled
+from placement.graphs.loops import is_compiled
 from placement.placers.annealing.chain import Chain, Slice
 from placement.placers.annealing.local import LocalChain
 from placement.placers.annealing.whole import WholeChain
@@ -26,7 +26,7 @@ def compiling_ahead(problem: Problem, budget: Budget) -> Iterator[None]:
     """The code reaches this process through the disk cache. If that fails, it is simply compiled here."""
     kind: type[Chain] = LocalChain if LocalChain.serves(problem) else WholeChain
     with budget.paused():
-        is_needed = core_count() > 1 and not is_compiled(kind.kernel)
+        is_needed = core_count() > 1 and not is_compiled(kind.loop)
         if is_needed:
             from placement.envs.workers import Pool
     if not is_needed:

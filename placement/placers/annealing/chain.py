@@ -8,7 +8,7 @@ import numpy as np
 
 from placement.budget import Candidate
 from placement.envs.problem import Problem
-from placement.graphs.kernels import hot_kernel
+from placement.graphs.loops import inlined
 from placement.placers.annealing.moves import Solution, uniform
 
 # Latency alone is flat off the critical path. A small charge for busy time keeps needless transfers out.
@@ -27,7 +27,7 @@ class Slice(NamedTuple):
 
 
 class Chain(Protocol):
-    kernel: ClassVar[Callable]  # its compiled loop
+    loop: ClassVar[Callable]  # the compiled one
     best: tuple[np.ndarray, np.ndarray]  # devices and order
 
     def __init__(self, problem: Problem, start: Candidate, threads: int) -> None: ...
@@ -60,13 +60,13 @@ class Chain(Protocol):
         """Gather the jobs' results, and update `best`."""
 
 
-@hot_kernel
+@inlined
 def allowance(x: Solution, temperature: float) -> float:
     """By how much this move may be worse and still be accepted: the Metropolis rule."""
     return -temperature * math.log(1 - uniform(x))
 
 
-@hot_kernel
+@inlined
 def weights_over(x: Solution, room: np.ndarray) -> float:
     """The bytes of weights and state beyond each device's room, in all."""
     excess = 0.0

@@ -14,7 +14,7 @@ from placement.envs.simulator.batch import score, steps_of
 from placement.envs.simulator.state import may_overflow, new_state
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays, sum_rows
-from placement.graphs.kernels import hot_kernel, lean_kernel, sized
+from placement.graphs.loops import compiled, inlined, sized
 from placement.graphs.structs import Struct
 from placement.placers.annealing.chain import (
     BUSY_WEIGHT,
@@ -81,7 +81,7 @@ def _local_scale(problem: Problem, order: np.ndarray) -> np.ndarray:
     return ((passed[end] - passed[first]) / (end - first) / (fastest.mean() or 1)).clip(0.1, 30)
 
 
-@hot_kernel
+@inlined
 def _stays_within(x: Solution, window: Window) -> bool:
     if x.counters[END] and (x.counters[FIRST] < window.first or x.counters[END] > window.end):
         return False
@@ -91,7 +91,7 @@ def _stays_within(x: Solution, window: Window) -> bool:
     return True
 
 
-@hot_kernel
+@inlined
 def _propose(
     g: GraphArrays, t: Tables, x: Solution, line: Timeline, window: Window, at: int
 ) -> tuple[int, int]:
@@ -110,7 +110,7 @@ def _propose(
     return 0, 0
 
 
-@hot_kernel
+@inlined
 def _anneal(g: GraphArrays, t: Tables, x: Solution, line: Timeline, window: Window) -> tuple[int, float]:
     # The first trial is the whole solution, with no move, and is always kept.
     first, last, seconds, spent = 0, len(line.heads) - 1, np.inf, -1
@@ -139,7 +139,7 @@ def _anneal(g: GraphArrays, t: Tables, x: Solution, line: Timeline, window: Wind
     return spent, seconds
 
 
-@lean_kernel
+@compiled
 def _anneal_window(
     g: GraphArrays, t: Tables, x: Solution, line: Timeline, window: Window
 ) -> tuple[int, float]:
@@ -154,7 +154,7 @@ class LocalChain:
     changes are put together after each slice.
     """
 
-    kernel: ClassVar[Callable] = _anneal_window
+    loop: ClassVar[Callable] = _anneal_window
 
     def __init__(self, problem: Problem, start: Candidate, threads: int) -> None:
         self.g, self.t = g, t = problem.graph.arrays, problem.tables

@@ -7,7 +7,7 @@ import numpy as np
 from placement.envs.simulator.state import private_zeros
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays, sum_rows
-from placement.graphs.kernels import hot_kernel
+from placement.graphs.loops import inlined
 from placement.graphs.structs import Struct
 
 # The slots of Solution.counters.
@@ -56,30 +56,30 @@ def new_solution(g: GraphArrays, t: Tables, device: np.ndarray, order: np.ndarra
     )
 
 
-@hot_kernel
+@inlined
 def uniform(x: Solution) -> float:
     """From 0 up to 1."""
     x.random_state[0] = x.random_state[0] * MULTIPLIER + INCREMENT
     return np.int64(x.random_state[0] >> DROPPED_BITS) * 2.0**-53
 
 
-@hot_kernel
+@inlined
 def below(x: Solution, count: int) -> int:
     return int(uniform(x) * count)
 
 
-@hot_kernel
+@inlined
 def draw_length(x: Solution, typical: float) -> int:
     """Mostly near `typical`, with a long tail."""
     return 1 + int(typical * (1 / math.sqrt(1e-9 + uniform(x)) - 1))
 
 
-@hot_kernel
+@inlined
 def begin(x: Solution) -> None:
     x.counters[MOVED] = x.counters[FIRST] = x.counters[END] = 0
 
 
-@hot_kernel
+@inlined
 def undo(x: Solution) -> None:
     for i in range(x.counters[MOVED] - 1, -1, -1):
         op = x.moved[i]
@@ -91,12 +91,12 @@ def undo(x: Solution) -> None:
         x.position[x.order[at]] = at
 
 
-@hot_kernel
+@inlined
 def changed(x: Solution) -> bool:
     return x.counters[MOVED] > 0 or x.counters[END] > 0
 
 
-@hot_kernel
+@inlined
 def assign(t: Tables, x: Solution, op: int, target: int) -> None:
     """Move an op and its group, if it may go there."""
     if x.device[op] == target or not t.allowed[op, target]:
@@ -110,19 +110,19 @@ def assign(t: Tables, x: Solution, op: int, target: int) -> None:
         x.device[member] = target
 
 
-@hot_kernel
+@inlined
 def other_device(t: Tables, x: Solution, here: int) -> int:
     return (here + 1 + below(x, len(t.launch) - 1)) % len(t.launch)
 
 
-@hot_kernel
+@inlined
 def neighbour(g: GraphArrays, x: Solution, op: int, downstream: bool) -> int:
     """A random child or parent; the op itself if it has none."""
     ptr, others = (g.child_ptr, g.children) if downstream else (g.parent_ptr, g.parents)
     return others[ptr[op] + below(x, ptr[op + 1] - ptr[op])] if ptr[op + 1] > ptr[op] else op
 
 
-@hot_kernel
+@inlined
 def chain_end(g: GraphArrays, x: Solution, op: int, downstream: bool, steps: int) -> int:
     """Follow a chain, on the op's device, to a fork or a join or for so many steps."""
     ptr, others, back = (
@@ -138,7 +138,7 @@ def chain_end(g: GraphArrays, x: Solution, op: int, downstream: bool, steps: int
     return op
 
 
-@hot_kernel
+@inlined
 def move_chain(g: GraphArrays, t: Tables, x: Solution, op: int) -> None:
     """A chain, or a part of it, goes to another device; or stays, and only takes another turn."""
     first = chain_end(g, x, op, False, LONGEST_CHAIN if uniform(x) < WHOLE_CHAINS else below(x, 3))
@@ -163,7 +163,7 @@ def move_chain(g: GraphArrays, t: Tables, x: Solution, op: int) -> None:
         )
 
 
-@hot_kernel
+@inlined
 def slide(g: GraphArrays, x: Solution, op: int, to: int) -> None:
     """Move an op in the order, carrying the ancestors or descendants that it would pass."""
     to = min(max(to, 0), len(x.order) - 1)
@@ -192,7 +192,7 @@ def slide(g: GraphArrays, x: Solution, op: int, to: int) -> None:
         free += step
 
 
-@hot_kernel
+@inlined
 def move_patch(
     g: GraphArrays, t: Tables, x: Solution, op: int, target: int, downstream: bool, size: int
 ) -> None:
@@ -208,7 +208,7 @@ def move_patch(
         turn += 1
 
 
-@hot_kernel
+@inlined
 def trade_window(
     g: GraphArrays,
     t: Tables,
@@ -239,7 +239,7 @@ def trade_window(
             op = g.children[g.child_ptr[op]]
 
 
-@hot_kernel
+@inlined
 def move_near(g: GraphArrays, t: Tables, x: Solution, at: int) -> None:
     """One move of any kind, around a position in the order."""
     op, kind = x.order[at], uniform(x)

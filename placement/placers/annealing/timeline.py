@@ -17,7 +17,7 @@ from placement.envs.simulator.state import private_zeros
 from placement.envs.simulator.timing import transfer_seconds
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.kernels import hot_kernel
+from placement.graphs.loops import inlined
 from placement.graphs.structs import Struct
 from placement.placers.annealing.moves import END, FIRST, MOVED, Solution
 
@@ -98,7 +98,7 @@ def new_timeline(g: GraphArrays, t: Tables) -> Timeline:
     )
 
 
-@hot_kernel
+@inlined
 def _is_first_reader(g: GraphArrays, x: Solution, line: Timeline, tensor: int, op: int) -> bool:
     """Whether no earlier op on the op's device reads the tensor."""
     for i in range(g.reader_ptr[tensor], g.reader_ptr[tensor + 1]):
@@ -109,7 +109,7 @@ def _is_first_reader(g: GraphArrays, x: Solution, line: Timeline, tensor: int, o
     return True
 
 
-@hot_kernel
+@inlined
 def _list_transfers(g: GraphArrays, t: Tables, x: Solution, line: Timeline, d: Durations, op: int) -> float:
     """Those that the op asks for, earliest produced first. Returns their total seconds."""
     here, first, count, total = x.device[op], g.input_ptr[op], 0, 0.0
@@ -130,7 +130,7 @@ def _list_transfers(g: GraphArrays, t: Tables, x: Solution, line: Timeline, d: D
     return total
 
 
-@hot_kernel
+@inlined
 def _charge_stage(g: GraphArrays, t: Tables, x: Solution, d: Durations, op: int, open_stages: int) -> int:
     """Add the launch and the cuts that an op pays to its length. Returns the stages then open."""
     here = x.device[op]
@@ -148,7 +148,7 @@ def _charge_stage(g: GraphArrays, t: Tables, x: Solution, d: Durations, op: int,
     return open_stages
 
 
-@hot_kernel
+@inlined
 def _run_op(g: GraphArrays, t: Tables, line: Timeline, d: Durations, op: int, here: int) -> None:
     free = line.free
     start = free[here]
@@ -162,7 +162,7 @@ def _run_op(g: GraphArrays, t: Tables, line: Timeline, d: Durations, op: int, he
     free[here] = line.finish[op] = start + d.length[op]
 
 
-@hot_kernel
+@inlined
 def _simulate(
     g: GraphArrays, t: Tables, x: Solution, line: Timeline, point: int, last: int
 ) -> tuple[int, float]:
@@ -189,7 +189,7 @@ def _simulate(
     return point, growth
 
 
-@hot_kernel
+@inlined
 def _extend_heads(g: GraphArrays, t: Tables, x: Solution, line: Timeline, to: int) -> None:
     for point in range(line.counters[HEADS_TO], to):
         for i in range(len(line.free)):
@@ -202,7 +202,7 @@ def _extend_heads(g: GraphArrays, t: Tables, x: Solution, line: Timeline, to: in
         line.counters[WORK] += line.stride
 
 
-@hot_kernel
+@inlined
 def _extend_tails(g: GraphArrays, t: Tables, x: Solution, line: Timeline, to: int) -> None:
     for point in range(line.counters[TAILS_FROM] - 1, to - 1, -1):
         for i in range(len(line.free)):
@@ -218,7 +218,7 @@ def _extend_tails(g: GraphArrays, t: Tables, x: Solution, line: Timeline, to: in
         line.counters[WORK] += line.stride + senders
 
 
-@hot_kernel
+@inlined
 def _run_op_backwards(
     g: GraphArrays, t: Tables, line: Timeline, point: int, op: int, here: int, senders: int
 ) -> int:
@@ -236,7 +236,7 @@ def _run_op_backwards(
     return senders
 
 
-@hot_kernel
+@inlined
 def _keep_pending(x: Solution, line: Timeline, point: int, senders: int) -> None:
     """Record the senders that stand before a checkpoint, the longest tails if there are too many."""
     count = 0
@@ -256,7 +256,7 @@ def _keep_pending(x: Solution, line: Timeline, point: int, senders: int) -> None
     line.pending_count[point] = count
 
 
-@hot_kernel
+@inlined
 def span_of_move(g: GraphArrays, x: Solution, line: Timeline) -> tuple[int, int]:
     """The positions whose stages or transfers the last move may change."""
     first, end = (x.counters[FIRST], x.counters[END]) if x.counters[END] else (len(x.order), 0)
@@ -281,7 +281,7 @@ def span_of_move(g: GraphArrays, x: Solution, line: Timeline) -> tuple[int, int]
     return first, end
 
 
-@hot_kernel
+@inlined
 def try_span(
     g: GraphArrays, t: Tables, x: Solution, line: Timeline, first: int, last: int
 ) -> tuple[int, float, float]:
@@ -300,7 +300,7 @@ def try_span(
     return last, latency, growth
 
 
-@hot_kernel
+@inlined
 def keep_span(g: GraphArrays, x: Solution, line: Timeline, first: int, last: int) -> None:
     kept, tried = line.kept, line.tried
     line.counters[HEADS_TO], line.counters[TAILS_FROM] = first, last
@@ -318,7 +318,7 @@ def keep_span(g: GraphArrays, x: Solution, line: Timeline, first: int, last: int
             kept.seconds[slot] = tried.seconds[slot]
 
 
-@hot_kernel
+@inlined
 def drop_span(x: Solution, line: Timeline, first: int, last: int) -> None:
     """The move is undone after this, not before."""
     for at in range(first * line.stride, min(last * line.stride, len(x.order))):

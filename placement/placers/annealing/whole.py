@@ -15,7 +15,7 @@ from placement.envs.simulator.staging import make_stages
 from placement.envs.simulator.state import State, new_state
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.kernels import hot_kernel, lean_kernel
+from placement.graphs.loops import compiled, inlined
 from placement.graphs.structs import Struct
 from placement.placers.annealing.chain import (
     BUSY_WEIGHT,
@@ -50,7 +50,7 @@ class Best(Struct):
     rank: np.ndarray  # violations, excess bytes, seconds
 
 
-@hot_kernel
+@inlined
 def _move_border(g: GraphArrays, t: Tables, x: Solution, op: int) -> int:
     """Hand ops over a border so that those left still form one stage. Returns the taker, or -1."""
     downstream = uniform(x) < 0.5
@@ -66,7 +66,7 @@ def _move_border(g: GraphArrays, t: Tables, x: Solution, op: int) -> int:
     return target
 
 
-@hot_kernel
+@inlined
 def _move_borders(g: GraphArrays, t: Tables, x: Solution) -> None:
     """The device that gains ops may pass others on, so that full devices can trade."""
     giver = -1
@@ -83,7 +83,7 @@ def _move_borders(g: GraphArrays, t: Tables, x: Solution) -> None:
         giver = taker
 
 
-@hot_kernel
+@inlined
 def _propose(g: GraphArrays, t: Tables, x: Solution) -> None:
     count, kind = len(x.order), uniform(x)
     if kind < 0.02:
@@ -95,7 +95,7 @@ def _propose(g: GraphArrays, t: Tables, x: Solution) -> None:
         _move_borders(g, t, x)
 
 
-@hot_kernel
+@inlined
 def _slope(t: Tables, s: State) -> float:
     """A small cost that tells apart plans of one time. A period is flat for all but the busiest device."""
     squares = total = 0.0
@@ -104,7 +104,7 @@ def _slope(t: Tables, s: State) -> float:
     return math.sqrt(squares) if t.throughput else BUSY_WEIGHT * total
 
 
-@hot_kernel
+@inlined
 def _record(x: Solution, best: Best, violations: float, excess: float, seconds: float) -> None:
     if (violations, excess, seconds) < (best.rank[0], best.rank[1], best.rank[2]):
         best.rank[0], best.rank[1], best.rank[2] = violations, excess, seconds
@@ -112,7 +112,7 @@ def _record(x: Solution, best: Best, violations: float, excess: float, seconds: 
             best.device[op], best.order[op] = x.device[op], x.order[op]
 
 
-@lean_kernel
+@compiled
 def _anneal_whole(
     g: GraphArrays,
     t: Tables,
@@ -160,7 +160,7 @@ def _anneal_whole(
 class WholeChain:
     """It may pass through plans that do not fit, at a rising price."""
 
-    kernel: ClassVar[Callable] = _anneal_whole
+    loop: ClassVar[Callable] = _anneal_whole
 
     def __init__(self, problem: Problem, start: Candidate, threads: int) -> None:
         self.g, self.t = g, t = problem.graph.arrays, problem.tables

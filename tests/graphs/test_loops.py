@@ -7,22 +7,22 @@ import sys
 import numpy as np
 import pytest
 
-from placement.graphs import kernel_cache, kernels, progress
+from placement.graphs import loop_cache, loops, progress
 from tests.conftest import ROOT
 
 CALLEE = """
-from placement.graphs.kernels import hot_kernel
+from placement.graphs.loops import inlined
 STEP = {step}
 
-@hot_kernel
+@inlined
 def raised(values, i):
     return values[i] {sign} STEP
 """
 CALLER = """
 from kernel_callee import raised
-from placement.graphs.kernels import lean_kernel
+from placement.graphs.loops import compiled
 
-@lean_kernel
+@compiled
 def last_raised(values):
     return raised(values, len(values) - 1)
 """
@@ -83,11 +83,11 @@ def test_a_folder_that_cannot_be_written_is_passed_over(load, tmp_path):
 
 
 def test_only_a_large_job_waits_for_the_compiler(load, monkeypatch):
-    monkeypatch.setattr(kernels._waits, "interpreted_seconds", 0.0)
+    monkeypatch.setattr(loops._waits, "interpreted_seconds", 0.0)
     kernel = load()
-    assert run(kernels.sized(kernel, 100)) == (11, False)
-    assert not kernel_cache.has(kernel.source)
-    assert run(kernels.sized(kernel, 1e9)) == (11, True)
+    assert run(loops.sized(kernel, 100)) == (11, False)
+    assert not loop_cache.has(kernel.source)
+    assert run(loops.sized(kernel, 1e9)) == (11, True)
 
 
 def test_simulating_a_plan_imports_no_compiler():

@@ -7,12 +7,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, update_wrapper
+from functools import cached_property, partial, update_wrapper
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from placement.graphs import kernel_cache
+from placement.graphs import loop_cache
 
 Function = TypeVar("Function", bound=Callable)
 
@@ -77,8 +77,8 @@ class Kernel:
         return self.function.__qualname__
 
     @cached_property
-    def source(self) -> kernel_cache.Source:
-        return kernel_cache.describe(self.function, self.options)
+    def source(self) -> loop_cache.Source:
+        return loop_cache.describe(self.function, self.options)
 
     @cached_property
     def _dispatcher(self) -> Callable:
@@ -136,44 +136,23 @@ def repeated(times: float) -> Iterator[None]:
 def is_compiled(function: Callable) -> bool:
     """Whether a kernel is in this process or on disk."""
     found = cast(Kernel, function)
-    return found.is_loaded or kernel_cache.has(found.source)
+    return found.is_loaded or loop_cache.has(found.source)
 
 
-def _declare(function: Function, *, is_inner: bool, **options: Any) -> Function:
-    return cast(Function, Kernel(function, options, is_inner))
+def compiled(function: Any = None, *, allocates: bool = False) -> Any:
+    """A loop that Python calls."""
+    declare = partial(Kernel, options={"_nrt": allocates}, is_inner=False)
+    return declare(function) if function else declare
 
 
-def kernel(function: Function) -> Function:
-    """It may allocate arrays and lists."""
-    return _declare(function, is_inner=False)
+def inlined(function: Any = None, *, fastmath: bool = False) -> Any:
+    """A part of compiled loops. Called from Python, it runs as plain Python."""
+    options = {"fastmath": True} if fastmath else {"forceinline": True, "lowering": "plain loops"}
+    declare = partial(Kernel, options=options | {"_nrt": False}, is_inner=True)
+    return declare(function) if function else declare
 
 
-def lean_kernel(function: Function) -> Function:
-    """It allocates nothing, and so counts no references. It compiles sooner and runs faster."""
-    return _declare(function, is_inner=False, _nrt=False)
-
-
-def inner_kernel(function: Function) -> Function:
-    """A lean kernel for other kernels to call. Called from Python, it runs as plain Python."""
-    return _declare(function, is_inner=True, _nrt=False, lowering="plain loops")
-
-
-def hot_kernel(function: Function) -> Function:
-    """An inner kernel that is always inlined and uses no negative index, which makes it faster."""
-    return _declare(function, is_inner=True, _nrt=False, no_rewrites=True, forceinline=True, lowering="hot")
-
-
-def inline_kernel(function: Function) -> Function:
-    """An inner kernel that is always inlined."""
-    return _declare(function, is_inner=True, _nrt=False, forceinline=True, lowering="plain loops")
-
-
-def vectorised_kernel(function: Function) -> Function:
-    """An inner kernel whose sums may be reordered. It must meet no infinity or NaN."""
-    return _declare(function, is_inner=True, _nrt=False, fastmath=True)
-
-
-@inner_kernel
+@inlined
 def fill(array: np.ndarray, value: float) -> None:
     """`array[:] = value`, which compiles slowly wherever it is written."""
     for i in range(array.size):
