@@ -1,11 +1,15 @@
 """The public Problem, which finds the devices and the costs that it is not given."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from placement.envs.cluster import Cluster
 from placement.envs.cluster_file import cluster_from_tables
 from placement.envs.costs.estimate import estimate_costs
 from placement.envs.costs.table import Costs
+from placement.envs.data_sizes import with_inputs
 from placement.envs.problem import Problem, check_objective
 from placement.envs.rules import find_groups
 from placement.envs.serving import NEEDS_CLUSTER, serving_costs, with_host
@@ -18,7 +22,8 @@ class AutoProblem(Problem):
     """What a placer is given.
 
     With no `cluster`, the graph file's own devices are used, or else those of this machine. `costs` may be
-    an (ops, devices) table of seconds, with inf where a device cannot run an op.
+    an (ops, devices) table of seconds, with inf where a device cannot run an op. `inputs` are example arrays
+    by name: plans are measured on them, and they give the sizes of tensors that depend on the data.
     """
 
     def __init__(
@@ -28,8 +33,13 @@ class AutoProblem(Problem):
         *,
         costs: Costs | np.ndarray | None = None,
         objective: str = "latency",
+        inputs: Mapping[str, Any] | None = None,
     ) -> None:
         check_objective(objective)
+        if inputs is not None:
+            from placement.envs.executors.values import InputChecker
+
+            graph = with_inputs(graph, InputChecker(graph)(inputs))
         cluster = with_host(graph, default_cluster(graph) if cluster is None else cluster)
         if costs is None:
             find_groups(graph, cluster)  # a mistyped rule should not wait for a profile

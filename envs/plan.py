@@ -250,7 +250,8 @@ def load_plan(path: PathLike) -> Plan:
         if not isinstance(document.get("stages"), list):
             raise InputError("a plan needs a list of 'stages'")
         stages = list(_read_stages(document["stages"]))
-        return Plan(stages, **facts | {"results": read_results(document)})
+        facts["results"] = read_results(document)
+        return Plan(stages, **facts)
 
 
 def _check_keys(entry: Mapping[str, Any], known: Sequence[str]) -> None:

@@ -7,9 +7,11 @@ from typing import Any
 
 EDITED = "edited"  # lists the parts of the plan that have changed, in place of the figures
 SETTINGS = "language_model"  # the options that a language model was loaded with, which outlive an edit
+DATA_SIZES = "data_sizes"  # the sizes that example inputs gave to tensors, which also do
 _DIGESTS = "taken_on"  # only in a file
 
 PARTS = ("stages", "fallbacks", "rewrites", "shapes", "objective", "cluster", "fingerprint")
+_EDITS = (*PARTS, "inputs")
 
 
 class Results(dict[str, Any]):
@@ -23,7 +25,7 @@ def tied(results: Mapping[str, Any], parts: Mapping[str, Any]) -> Results:
     """The results for a plan with these parts. Those that know no plan yet become this one's."""
     before = getattr(results, "parts", None) or parts
     changed = [part for part in PARTS if before[part] != parts[part]]
-    found = _after_edit(results, changed) if changed else untied(results)
+    found = after_edit(results, changed) if changed else untied(results)
     found.parts = parts
     return found
 
@@ -35,16 +37,16 @@ def untied(results: Mapping[str, Any]) -> Results:
     return copy
 
 
-def _after_edit(results: Mapping[str, Any], changed: Sequence[str]) -> Results:
-    kept = Results({key: value for key, value in results.items() if key == SETTINGS})
-    if results.keys() - {SETTINGS}:
-        kept[EDITED] = [part for part in PARTS if part in changed or part in edits_of(results)]
+def after_edit(results: Mapping[str, Any], changed: Sequence[str]) -> Results:
+    kept = Results({key: value for key, value in results.items() if key in (SETTINGS, DATA_SIZES)})
+    if len(kept) < len(results):
+        kept[EDITED] = [part for part in _EDITS if part in changed or part in edits_of(results)]
     return kept
 
 
 def edits_of(results: Mapping[str, Any]) -> list[str]:
     listed = results.get(EDITED)
-    return [part for part in PARTS if isinstance(listed, list) and part in listed]
+    return [part for part in _EDITS if isinstance(listed, list) and part in listed]
 
 
 def _digests(document: Mapping[str, Any]) -> dict[str, str]:
@@ -71,7 +73,7 @@ def read_results(document: Mapping[str, Any]) -> Results:
         changed = [part for part, digest in _digests(document).items() if saved.get(part) != digest]
     else:
         changed, results.is_certain = list(_contradicted(results, document)), False
-    return _after_edit(results, changed) if changed else results
+    return after_edit(results, changed) if changed else results
 
 
 def _contradicted(results: Mapping[str, Any], document: Mapping[str, Any]) -> Iterator[str]:

@@ -4,12 +4,12 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from placement.graphs.errors import InputError, some
-from placement.graphs.ops import Op, Parts, Tensor
+from placement.graphs.ops import GUESS, RUN, Op, Parts, Tensor
 
 if TYPE_CHECKING:
     import networkx
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from placement.graphs.arrays import GraphArrays
 
 MAX_OPS = 1_000_000
+_SIZES = "the sizes of tensors"
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ class Graph:
 
         def digest(op: Op) -> str:
             sizes = [
-                [(name, int(self.tensors[name].nbytes)) for name in names]
+                [(name, _hashed_bytes(self.tensors[name])) for name in names]
                 for names in (op.inputs, op.outputs)
             ]
             text = repr((op.type, sizes, sorted(int(self.weights[name]) for name in op.weights)))
@@ -138,6 +139,20 @@ class Graph:
     @cached_property
     def fingerprint(self) -> str:
         return hashlib.sha256(repr(sorted(self.digests.items())).encode()).hexdigest()[:32]
+
+    def resized(self, sizes: Mapping[str, int]) -> "Graph":
+        """A copy with the same fingerprint, in which these tensors have the bytes that a run gave."""
+        tensors = dict(self.tensors)
+        for name, nbytes in sizes.items():
+            tensors[name] = with_bytes(tensors[name], nbytes, RUN)
+        ops = (scaled(op, self.tensors, tensors) for op in self.ops) if sizes else self.ops
+        notes = [note for note in self.source.notes if not note.startswith(_SIZES)]
+        source = replace(self.source, notes=(*notes, *size_notes(tensors.values())))
+        copy = Graph(
+            ops, tensors.values(), weights=self.weights, outputs=self.outputs, name=self.name, source=source
+        )
+        vars(copy)["_made_from"] = self  # which may own the model's temporary files
+        return copy
 
     def to_networkx(self) -> "networkx.DiGraph":
         from placement.graphs.convert import to_networkx
@@ -155,6 +170,33 @@ class Graph:
         from placement.graphs.convert import to_pyg
 
         return to_pyg(self._parts, self.arrays)
+
+
+def _hashed_bytes(tensor: Tensor) -> int:
+    return int(tensor.nbytes if tensor.hashed_bytes is None else tensor.hashed_bytes)
+
+
+def with_bytes(tensor: Tensor, nbytes: int, sized_by: str) -> Tensor:
+    return replace(tensor, nbytes=nbytes, sized_by=sized_by, hashed_bytes=_hashed_bytes(tensor))
+
+
+def scaled(op: Op, before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> Op:
+    """Its work is taken to follow its tensors' size. State is as large as the result of reading it."""
+    old, new = (sum(side[name].nbytes for name in (*op.inputs, *op.outputs)) for side in (before, after))
+    if old == new:
+        return op
+    state_bytes = op.state_bytes and sum(after[name].nbytes for name in op.outputs)
+    return replace(op, flops=op.flops and op.flops * new / max(old, 1), state_bytes=state_bytes)
+
+
+def size_notes(tensors: Iterable[Tensor]) -> list[str]:
+    remarks = {
+        GUESS: "are not known before a run, and are guessed",
+        RUN: "are those of the example inputs; a request that makes them larger needs more memory",
+    }
+    listed = [tensor for tensor in tensors if tensor.sized_by in remarks]
+    found = {way: [tensor.name for tensor in listed if tensor.sized_by == way] for way in remarks}
+    return [f"{_SIZES} {some(names, 3)} {remarks[way]}" for way, names in found.items() if names]
 
 
 def _check_distinct(kind: str, names: Sequence[str]) -> None:

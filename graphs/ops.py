@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 QUANTISED_OPS = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits", "QGemm")  # parts of their types
+# A tensor's size is from its shape, the most that the graph allows, a run on example inputs, or a guess.
+SHAPE, BOUND, RUN, GUESS = "shape", "bound", "run", "guess"
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +18,8 @@ class Tensor:
     shape: tuple[int, ...] | None = None
     dtype: str = ""
     copy_seconds: float | None = None  # a recorded copy time, which replaces the link's formula
+    sized_by: str = SHAPE
+    hashed_bytes: int | None = None  # stands for `nbytes` in fingerprints, which must not depend on the data
 
 
 class Kernel(NamedTuple):

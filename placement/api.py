@@ -9,16 +9,19 @@ import numpy as np
 
 from placement import language
 from placement.budget import ROUNDING, Placer
+from placement.envs import data_sizes
+from placement.envs.auto_problem import AutoProblem
 from placement.envs.costs.estimate import estimate_range
 from placement.envs.costs.profile import ProfiledCosts
 from placement.envs.costs.sharded import problem_for
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
-from placement.envs.simulator import simulate
+from placement.envs.simulator import Schedule, simulate
 from placement.graphs import progress
 from placement.graphs.errors import InputError
 from placement.graphs.formats.language.blocks import LanguageGraph
 from placement.graphs.garbage import without_collecting
+from placement.graphs.ops import RUN
 from placement.graphs.text import format_seconds
 from placement.methods import find_placer
 from placement.placer_runs import PlacerRuns
@@ -75,7 +78,10 @@ def place_with(
     if isinstance(problem.graph, LanguageGraph):
         placer = language.within_runtime(placer, name)
     else:
+        data_sizes.refuse_guesses(problem)
         check_room(problem)
+        if problem.tables.has_memory_limit and data_sizes.sized_by(problem.graph, RUN):
+            proof_options["shards"] = False  # the sizes within a shard would be guesses
     will_measure = can_run and (not problem.costs.elsewhere if measure is None else measure)
     if will_measure and name in OPEN_ENDED_METHODS and budget is seconds is None:
         budget = _short_budget(problem)
@@ -160,6 +166,16 @@ def _with_warning_of_loss(problem: Problem, plan: Plan) -> Plan:
     return _with_notes(plan, [warning])
 
 
+def simulate_plan(problem: Problem, plan: Plan) -> Schedule:
+    """Predict a plan's timeline and memory, with the sizes that it records for data-dependent tensors."""
+    if (graph := data_sizes.with_recorded_sizes(problem.graph, plan)) is not problem.graph:
+        costs = None if set(problem.costs.sources) == {"estimated"} else problem.costs
+        problem = AutoProblem(graph, problem.cluster, costs=costs, objective=problem.objective)
+    schedule = simulate(problem := problem_for(problem, plan), plan)
+    data_sizes.refuse_guesses(problem, schedule.plan)
+    return schedule
+
+
 def problem_behind(problem: Problem, plan: Plan) -> Problem:
     """The problem that a plan from `place` was judged on: measuring may renew the profile or add shards."""
     if plan.results.get("profiled_again"):
@@ -184,6 +200,7 @@ def _with_results(problem: Problem, plan: Plan, search: PlacerRuns) -> Plan:
         "search_seconds": search.elapsed,
         **plan.results,
         **search.explanation(plan),
+        **data_sizes.sizes_to_record(problem.graph),
         **(language.results(problem, plan) if isinstance(problem.graph, LanguageGraph) else {}),
         "interrupted": search.interrupted or plan.results.get("interrupted", False),
     }

@@ -15,6 +15,7 @@ from placement.budget import Placer
 from placement.envs.auto_problem import AutoProblem, default_cluster
 from placement.envs.cluster import Cluster
 from placement.envs.cluster_file import load_cluster
+from placement.envs.data_sizes import sized_by, with_inputs
 from placement.envs.executors import make_executor, unsplit_plan
 from placement.envs.executors.values import InputChecker
 from placement.envs.plan import Plan, load_plan
@@ -28,6 +29,7 @@ from placement.graphs.formats.traced.jax_devices import VARIABLE
 from placement.graphs.formats.traced.program import TracedProgram
 from placement.graphs.graph import Graph
 from placement.graphs.in_memory import name_inputs, trace
+from placement.graphs.ops import GUESS
 
 
 class PlacedModel:
@@ -111,7 +113,9 @@ def place_model(
 
     graph = trace(model, args, kwargs, dims=dims or (None if plan is None else ranges_in(plan.shapes)))
     if not isinstance(graph.source.model, TracedProgram) and (type(args) is not tuple or args or kwargs):
-        InputChecker(graph)(name_inputs(graph.inputs, args if type(args) is tuple else (args,), kwargs or {}))
+        given = name_inputs(graph.inputs, args if type(args) is tuple else (args,), kwargs or {})
+        given = InputChecker(graph)(given)
+        graph = with_inputs(graph, given) if plan is None and sized_by(graph, GUESS) else graph
     for note in graph.source.notes if graph.source.format == "torch" else ():
         warnings.warn(note, stacklevel=2)  # each says where the split model may differ from the module
     cluster = cluster or _own_devices(graph)

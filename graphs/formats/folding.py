@@ -1,16 +1,24 @@
 """From a file's nodes to ops: weights, the chains that prepare them and shape arithmetic join their users."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from placement.graphs.errors import some
-from placement.graphs.graph import Graph, Op, Source, Tensor
+from placement.graphs.graph import Graph, Op, Source, Tensor, scaled, size_notes, with_bytes
+from placement.graphs.ops import BOUND, GUESS
 
 # A constant made from more weights than this counts as its own result, which keeps long chains linear.
 MAX_SOURCES = 32
 MAX_RANK = 16  # a longer list of numbers is data, and not a shape
+MAX_BOUND = 2**50  # bytes. A larger one says nothing, and sums of such would overflow
+# Types of ONNX and OpenVINO whose outputs have no more elements than their first input.
+_NEVER_GROW = re.compile(
+    "Reshape|Flatten|Squeeze|Unsqueeze|Transpose|Identity|Cast|Convert|Slice|StridedSlice|(Variadic)?Split"
+    "|Compress|Unique|TopK|Reduce[A-Z].*|Arg(Max|Min)|CumSum|(Log)?Soft[mM]ax|Dropout|Clip|Clamp|(Logical)?Not"
+    "|Abs|Neg(ative)?|Exp|Log|Sqrt|Erf|Floor|Ceil(ing)?|Round|Sin|Cos|Tanh|Sigmoid|(Leaky)?Re[lL][uU]|Gelu"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +27,10 @@ class Node:
     pure: bool = True  # constant inputs give a constant result
     reads_shape: bool = False  # reads only a shape, and that shape is known
     body_bytes: int = 0  # weights inside its subgraphs
+
+
+def never_grows(kind: str) -> bool:
+    return _NEVER_GROW.fullmatch(kind) is not None
 
 
 def distinct_names(wishes: Sequence[tuple[str, str]]) -> list[str]:
@@ -46,9 +58,11 @@ def fold(
     outputs: Sequence[str],
     name: str,
     source: Source,
+    most_bytes: Mapping[str, int],
 ) -> Graph:
     """`nodes` are in topological order. `tensors` describes every value, the `stored` weights too.
 
+    A tensor with no shape takes its `most_bytes`, if it has any, in place of the reader's guess.
     Reading a shape that varies within a range is an op. The arithmetic on its result still joins its users.
     """
     # Each constant, and the weights that it is made from.
@@ -84,10 +98,18 @@ def fold(
         ops.append(replace(op, inputs=read, weights=used))
 
     made = sorted(x for op in ops for x in op.outputs)
-    if guessed := [x for x in made if tensors[x].shape is None]:
-        remark = f"the sizes of tensors {some(guessed, 3)} are not known before a run, and are guessed"
-        source = replace(source, notes=(*source.notes, remark))
-    flowing = (tensors[x] for x in (*inputs, *made))
+    sized = {x: tensors[x] for x in (*inputs, *made)}
+    if shapeless := [x for x in made if tensors[x].shape is None]:
+        for x in shapeless:
+            is_bounded = most_bytes.get(x, MAX_BOUND) < MAX_BOUND
+            sized[x] = (
+                with_bytes(sized[x], most_bytes[x], BOUND)
+                if is_bounded
+                else replace(sized[x], sized_by=GUESS)
+            )
+        ops = [scaled(op, tensors, sized) for op in ops]
+        source = replace(source, notes=(*source.notes, *size_notes(sized.values())))
+    flowing = sized.values()
     weights = dict(sorted(weights.items()))
     return Graph(ops, flowing, weights=weights, outputs=outputs, name=name, source=source, canonical=True)
 

@@ -16,7 +16,7 @@ from placement.graphs.errors import InputError
 from placement.graphs.files import naming, read_text
 from placement.graphs.formats.dims import Axes, Dims, Sizes, dim_name, top_of
 from placement.graphs.formats.flops import count_flops
-from placement.graphs.formats.folding import Node, distinct_names, fold
+from placement.graphs.formats.folding import Node, distinct_names, fold, never_grows
 from placement.graphs.formats.ir_model import IrModel, Port, name_nodes, port_of
 from placement.graphs.formats.pieces import openvino_reason, reader
 from placement.graphs.graph import Graph, Op, Source, Tensor, check_size
@@ -58,6 +58,7 @@ def read_ir(path: str, dims: Dims) -> Graph:
         stored=found.stored,
         inputs=[names[port_of(parameter.output(0))] for parameter in model.get_parameters()],
         outputs=list(dict.fromkeys(results)),
+        most_bytes=found.most_bytes,
         name=Path(path).stem,
         source=Source("openvino", source, origin, dims.used, axes=axes),
     )
@@ -70,6 +71,7 @@ def read_ir(path: str, dims: Dims) -> Graph:
 class _Contents:
     nodes: list[Node] = field(default_factory=list)
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    most_bytes: dict[str, int] = field(default_factory=dict)  # of the tensors that the graph bounds
     stored: list[str] = field(default_factory=list)  # the tensors that are weights
     known_shapes: dict[str, np.ndarray] = field(default_factory=dict)  # ShapeOf op -> its result
     variables: dict[str, list[str]] = field(default_factory=dict)  # the ops that read or write each
@@ -79,6 +81,7 @@ def _describe(nodes: Sequence[ov.Node], names: Mapping[Port, str], results: Sequ
     found = _Contents()
     tensors = found.tensors
     shapes: dict[str, tuple[int, ...]] = {}  # with guesses for the open dimensions
+    most: dict[str, float] = {}  # elements
     for node in nodes:
         kind = node.get_type_name()
         if kind == "Result":
@@ -88,6 +91,11 @@ def _describe(nodes: Sequence[ov.Node], names: Mapping[Port, str], results: Sequ
         for name, output in zip(outputs, node.outputs(), strict=False):
             shapes[name] = _likely_shape(output.partial_shape, [shapes[x] for x in inputs], kind)
             tensors[name] = _tensor(name, output, shapes[name])
+            most[name] = min(
+                _most_elements(output.partial_shape), most[inputs[0]] if never_grows(kind) else math.inf
+            )
+            if tensors[name].shape is None and most[name] < math.inf:
+                found.most_bytes[name] = _tensor(name, output, (int(most[name]),)).nbytes
         if kind == "Constant" and outputs[0] not in results:
             found.stored += outputs
         elif kind != "Parameter":
@@ -190,6 +198,12 @@ def _likely_shape(shape: ov.PartialShape, inputs: Sequence[tuple[int, ...]], kin
         sizes.append(size if dim.get_max_length() < 0 else min(size, dim.get_max_length()))
         spare = spare if dim.is_static else 1
     return tuple(sizes)
+
+
+def _most_elements(shape: ov.PartialShape) -> float:
+    """OpenVINO keeps an interval for each dimension. One that ends where int32 does is only the type's."""
+    tops = [dim.get_max_length() for dim in shape] if shape.rank.is_static else [-1]
+    return math.prod(tops) if all(0 <= top < 2**31 - 1 for top in tops) else math.inf
 
 
 def _tensor(name: str, output: ov.Output, shape: tuple[int, ...]) -> Tensor:

@@ -15,6 +15,7 @@ from placement.graphs.formats.folding import Node, distinct_names, fold
 from placement.graphs.formats.onnx_functions import inline_functions
 from placement.graphs.formats.onnx_model import OnnxModel, Reading
 from placement.graphs.formats.onnx_shapes import Shapes
+from placement.graphs.formats.onnx_sizes import most_elements
 from placement.graphs.formats.onnx_walk import STANDARD_DOMAINS, count_bytes, inner_tensors, is_pure, reads
 from placement.graphs.graph import Graph, Op, Source, check_size
 
@@ -71,12 +72,15 @@ def from_onnx(
     if not all(isinstance(text, str) for text in (*shapes.certain, *(n.name + n.op_type for n in nodes))):
         raise InputError("the ONNX model is damaged: a name is not UTF-8 text")
     reading = Reading([node.name for node in nodes], shapes.certain, dims.used, declared, optional)
+    counts = most_elements(model, nodes, shapes.certain, folder)
+    tensors = {x: shapes.certain[x] for x in counts if shapes.certain[x].is_tensor}
     return fold(
         (_describe(node, shapes) for node in nodes),
         {value: shapes.tensor(value) for value in shapes.certain},
         stored=stored,
         inputs=inputs,
         outputs=list(dict.fromkeys(outputs)),
+        most_bytes={x: count_bytes(value.element, (counts[x],)) for x, value in tensors.items()},
         name=name,
         source=Source(
             "onnx", OnnxModel(model, reading, folder, parent), origin, dims.used, axes=dims.axes(declared)

@@ -1,7 +1,9 @@
 """From parsed arguments to the problem and plan that they name."""
 
 import argparse
+import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -50,11 +52,26 @@ def start_worker_early(args: argparse.Namespace) -> None:
         start_worker()
 
 
-def use_inputs(graph: "Graph", path: str | None) -> None:
-    if path is not None:
+def with_inputs_from(graph: "Graph", path: str | None) -> "Graph":
+    if path is None:
+        return graph
+    from placement.envs.data_sizes import with_inputs
+    from placement.envs.executors.values import load_inputs
+
+    return with_inputs(graph, load_inputs(path, graph))
+
+
+def _as_planned(graph: "Graph", plan: "Plan") -> "Graph":
+    """With the sizes that the plan records. Noise may not suit such a model, so it gets the plan's inputs."""
+    from placement.envs.data_sizes import recorded, with_recorded_sizes
+
+    graph = with_recorded_sizes(graph, plan)
+    if isinstance(path := recorded(plan, "inputs"), str) and os.path.isfile(path):
         from placement.envs.executors.values import load_inputs
 
-        graph.source = replace(graph.source, inputs=load_inputs(path, graph))
+        with suppress(InputError):  # the file now holds something else
+            graph.source = replace(graph.source, inputs=load_inputs(path, graph))
+    return graph
 
 
 def load_problem(args: argparse.Namespace, model: str, shared_dims: bool = False) -> "Problem":
@@ -67,7 +84,7 @@ def load_problem(args: argparse.Namespace, model: str, shared_dims: bool = False
     dims = dict(args.dim)
     sizes: dict[str, Any] = {"default_dims" if shared_dims else "dims": dims}
     graph = load_graph(model, **sizes, **language.options(args))
-    use_inputs(graph, args.inputs)
+    graph = with_inputs_from(graph, args.inputs)
     return make_problem(graph, cluster, args.profile, getattr(args, "objective", None) or "latency")
 
 
@@ -111,7 +128,8 @@ def load_graph_and_plan(args: argparse.Namespace) -> tuple["Graph", "Cluster", "
     )
     with naming(args.plan):
         plan = plan.for_model(graph)
-    use_inputs(graph, args.inputs)
+        graph = _as_planned(graph, plan) if args.inputs is None else graph
+    graph = with_inputs_from(graph, args.inputs)
     cluster = with_host(graph, cluster or default_cluster(graph))
     with naming(args.plan):
         return graph, cluster, plan.checked(graph, cluster)

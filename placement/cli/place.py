@@ -9,6 +9,7 @@ examples:
 """
 
 import argparse
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -50,6 +51,7 @@ def run(args: argparse.Namespace) -> int:
 
     start_worker_early(args)
     from placement.api import place_with, problem_behind
+    from placement.envs.plan_results import DATA_SIZES
 
     check_writable(args.output)
     options.check_not_input(args.output, args.model, args.cluster, args.profile, args.policy, args.inputs)
@@ -58,6 +60,8 @@ def run(args: argparse.Namespace) -> int:
     measure = False if args.no_measure else None
     proof = {"ray": args.ray, "shards": not args.no_shards, "exclusive": args.exclusive}
     plan = place_with(problem, method, args.budget, args.seconds, args.seed, measure, **proof)
+    if DATA_SIZES in plan.results:
+        plan.results[DATA_SIZES]["inputs"] = os.path.abspath(args.inputs)
     if is_set_aside := plan.results["interrupted"] and options.holds_data(args.output):
         note(f"interrupted: {args.output} stays as it was")
         args.output = options.set_aside(args.output)

@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from placement.cli.loading import use_inputs
+    from placement.cli.loading import with_inputs_from
     from placement.envs.auto_problem import AutoProblem, default_cluster
     from placement.envs.cluster_file import load_cluster
     from placement.envs.costs.file import save_profile
@@ -43,8 +43,7 @@ def run(args: argparse.Namespace) -> int:
         check_writable(args.output)
         options.check_not_input(args.output, args.model, args.cluster, args.inputs)
     cluster = None if args.cluster is None else load_cluster(args.cluster)
-    graph = load_graph(args.model, dims=dict(args.dim))
-    use_inputs(graph, args.inputs)
+    graph = with_inputs_from(load_graph(args.model, dims=dict(args.dim)), args.inputs)
     cluster = cluster or default_cluster(graph)
     costs = None if graph.source.model is None else profile_costs(graph, cluster, refresh=True, thorough=True)
     problem = AutoProblem(graph, cluster, costs=costs)

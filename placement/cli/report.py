@@ -36,6 +36,7 @@ def run(args: argparse.Namespace) -> int:
         options.check_not_input(output, args.model, args.plan, args.cluster, args.profile)
     if args.trace and Path(args.trace).resolve() == Path(args.output).resolve():
         raise InputError(f"{args.trace}: the report and the trace need a file each")
+    from placement.envs.data_sizes import refuse_guesses
     from placement.envs.serving import problem_of_plan
     from placement.envs.simulator import simulate
     from placement.graphs.formats.language.blocks import LanguageGraph
@@ -45,6 +46,7 @@ def run(args: argparse.Namespace) -> int:
     problem, plan = load_problem_and_plan(args)
     if isinstance(problem.graph, LanguageGraph):
         problem = problem_of_plan(problem, plan)
+    refuse_guesses(problem, plan)
     plan = timings.on_problem(problem, plan)
     schedule = simulate(problem, plan)
     if schedule.latency == float("inf"):

@@ -25,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from placement.cli import summary
     from placement.cli.loading import load_graph_and_plan, load_problem_and_plan, make_problem
+    from placement.envs.data_sizes import refuse_guesses
 
     if args.time_stages:
         from placement.envs.costs.stages import time_stages
@@ -34,6 +35,7 @@ def run(args: argparse.Namespace) -> int:
         problem = make_problem(graph, timed.cluster, None, args.objective or plan.objective, timed.costs)
     else:
         problem, plan = load_problem_and_plan(args)
+    refuse_guesses(problem, plan)
     figures = summary.predicted_figures(problem, plan)
     if args.json:
         say_json(figures)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from placement.graphs.graph import Graph, Tensor
+from placement.graphs.ops import BOUND, RUN
 from placement.graphs.text import format_bytes, printable
 from placement.report.language import summarise_language
 from placement.report.layout import lay_out
@@ -47,6 +48,9 @@ def is_sized(tensor: Tensor) -> bool:
 def size_text(tensor: Tensor) -> str:
     if not is_sized(tensor):
         return "unknown"
+    if tensor.sized_by in (BOUND, RUN):
+        size = format_bytes(tensor.nbytes)
+        return f"at most {size}" if tensor.sized_by == BOUND else f"{size} with the example inputs"
     guessed = tensor.shape is None and tensor.dtype
     return f"unknown, taken as {format_bytes(tensor.nbytes)}" if guessed else format_bytes(tensor.nbytes)
 

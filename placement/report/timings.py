@@ -6,12 +6,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeGuard
 
 from placement.envs.cluster_file import cluster_to_tables
+from placement.envs.costs.sharded import original_of
+from placement.envs.data_sizes import recorded, sized_by
 from placement.envs.executors import unsplit_plan
 from placement.envs.measure.stopwatch import Stopwatch
 from placement.envs.plan import Plan
+from placement.envs.plan_results import after_edit
 from placement.envs.problem import Problem
 from placement.graphs import progress
 from placement.graphs.errors import PlacementError
+from placement.graphs.ops import RUN
 from placement.proof.baselines import unsplit_options
 from placement.proof.race import describe
 
@@ -52,6 +56,8 @@ def on_problem(problem: Problem, plan: Plan) -> Plan:
     # As tables, since a cluster from a plan file may differ in form from the same one read from TOML.
     is_same = plan.cluster and cluster_to_tables(plan.cluster) == cluster_to_tables(problem.cluster)
     cluster = plan.cluster if is_same else problem.cluster
+    if recorded(plan, "bytes") not in (None, sized_by(original_of(problem).graph, RUN)):
+        plan = replace(plan, results=after_edit(plan.results, ["inputs"]))
     return replace(plan, cluster=cluster, shapes=problem.graph.source.dims, objective=problem.objective)
 
 
