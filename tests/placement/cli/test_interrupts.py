@@ -42,6 +42,7 @@ def test_an_interrupted_plan_is_set_beside_the_earlier_one(
     model, cli, monkeypatch, owner, step, outputs_match
 ):
     earlier = Path("plan.json").read_bytes()
+    monkeypatch.setattr("placement.proof.vetting.may_be_stale", lambda problem: False)  # only the heats race
     interrupt_after(monkeypatch, owner, step)
     method = ("--method", "heft")
     if owner is Budget:
