@@ -13,8 +13,10 @@ from placement.graphs.errors import InputError
 from placement.graphs.formats.dims import Dims, top_of
 from placement.graphs.formats.onnx_graph import from_onnx
 from placement.graphs.formats.onnx_walk import reads
+from placement.graphs.formats.pieces import models_of
 from placement.graphs.graph import Graph
 from placement.graphs.rewrites.renaming import renamed
+from placement.graphs.rewrites.side_by_side import side_by_side
 
 LEAST_OPSET = 10  # before it, Slice takes no computed bounds
 TAKE, JOIN = "take/", "join/"
@@ -51,17 +53,8 @@ def shard(graph: Graph, dim: str, shares: Sequence[int]) -> Graph:
     batch = top_of(source.dims).get(dim, 0)
     if min(shard_sizes(batch, shares)) < 1:
         raise InputError(f"{graph.name} has no dimension {dim!r} large enough for {len(shares)} shards")
-    if source.model.opset < LEAST_OPSET:
-        raise InputError(f"shards need ONNX opset {LEAST_OPSET} or later")
-    from placement.graphs.rewrites.rows.analysis import input_axes, output_axes  # it loads SymPy
-
-    joined = output_axes(source.model, source.dims, dim, graph.outputs)
-    model = source.model.editable()
-    _cut(model.graph, shares, input_axes(source.model, dim), joined)
-    dims = Dims(defaults=source.dims)
-    sharded = from_onnx(
-        model, dims, name=graph.name, origin="", folder=source.model.folder, parent=source.model
-    )
+    models = [_shard_model(x, dim, shares) if dim in x.source.dims else x for x in models_of(graph)]
+    sharded = side_by_side(models) if len(models) > 1 else models[0]
     rewrites = (*source.rewrites, {"kind": "shards", "dim": dim, "shares": list(shares)})
     sharded.source = replace(
         sharded.source,
@@ -71,6 +64,20 @@ def shard(graph: Graph, dim: str, shares: Sequence[int]) -> Graph:
         original=source.original or graph,
     )
     return sharded
+
+
+def _shard_model(graph: Graph, dim: str, shares: Sequence[int]) -> Graph:
+    from placement.graphs.rewrites.rows.analysis import input_axes, output_axes  # it loads SymPy
+
+    source, sizes = graph.source.model, graph.source.dims
+    if source.opset < LEAST_OPSET:
+        raise InputError(f"shards need ONNX opset {LEAST_OPSET} or later")
+    joined = output_axes(source, sizes, dim, graph.outputs)
+    model = source.editable()
+    _cut(model.graph, shares, input_axes(source, dim), joined)
+    return from_onnx(
+        model, Dims(defaults=sizes), name=graph.name, origin="", folder=source.folder, parent=source
+    )
 
 
 def _cut(

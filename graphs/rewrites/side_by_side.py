@@ -85,12 +85,6 @@ def side_by_side(graphs: Sequence[Graph], origin: str | None = None) -> Graph:
     )
 
 
-def with_model(graph: Graph, change: Callable[[Graph], Graph], dim: str) -> Graph:
-    """The same models, with a change to the one that has the dimension."""
-    graphs = [change(each) if dim in each.source.dims else each for each in graph.source.model.graphs]
-    return side_by_side(graphs)
-
-
 def in_one_opset(graph: Graph) -> Graph | None:
     """The graph that plans and profiles up to version 2 were made for, if it is another than this one.
 
