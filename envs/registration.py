@@ -11,15 +11,13 @@ ENVIRONMENTS = {
     "placement/Construct-v0": ("construct.env:ConstructEnv", "construct.env:ConstructVectorEnv"),
     "placement/OneShot-v1": ("one_shot:OneShotEnv", "one_shot:OneShotVectorEnv"),
     "placement/Refine-v1": ("refine:RefineEnv", "refine:RefineVectorEnv"),
-    "placement/OneShot-v0": ("version0:OneShotEnv", None),
-    "placement/Refine-v0": ("version0:RefineEnv", None),
 }
 
 
 def _register(gymnasium: ModuleType) -> None:
     for name, (single, vector) in ENVIRONMENTS.items():
         if name not in gymnasium.registry:
-            gymnasium.register(name, f"{HOME}.{single}", vector_entry_point=vector and f"{HOME}.{vector}")
+            gymnasium.register(name, f"{HOME}.{single}", vector_entry_point=f"{HOME}.{vector}")
 
 
 class _AfterGymnasium:

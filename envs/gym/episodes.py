@@ -25,7 +25,6 @@ class Episodes(ABC):
     pads_nodes: ClassVar[bool] = True
     reset_options: ClassVar[tuple[str, ...]] = ("problem",)
     step_columns: ClassVar[Mapping[str, tuple[str, ...]]] = {}
-    times_unsplit = True
 
     def __init__(self, count: int, source: Source, options: Mapping[str, Any]) -> None:
         self.count, self.options = count, self.defaults.changed(options)
@@ -145,8 +144,7 @@ class Episodes(ABC):
             for placed, order, seconds, excess, violations in zip(devices, orders, *scores, strict=True)
         ]
         if self.options.measure:
-            unsplit = prepared.unsplit_plan if self.times_unsplit else None
-            trials = self._measurer.retime(prepared.problem, trials, unsplit)
+            trials = self._measurer.retime(prepared.problem, trials, prepared.unsplit_plan)
         for row, trial in zip(rows, trials, strict=True):
             self.trials[row] = trial
         self.evaluations[rows] += 1

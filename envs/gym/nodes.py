@@ -8,7 +8,6 @@ from placement.envs.problem import Problem
 from placement.graphs.coarsening import coarsen
 from placement.graphs.paths import paths_after
 
-MOST_NODES = 1024
 TINY_SECONDS = 1e-12
 
 
@@ -18,7 +17,7 @@ class Nodes:
     Whatever devices the nodes get, `expand` keeps op support, pins and keep-together groups.
     """
 
-    def __init__(self, problem: Problem, coarsening: str = "cuts", most: int = MOST_NODES) -> None:
+    def __init__(self, problem: Problem, coarsening: str, most: int) -> None:
         self.problem = problem
         t = problem.tables
         least = np.where(problem.allowed, problem.seconds, np.inf).min(axis=1)

@@ -60,7 +60,7 @@ class RefineEpisodes(Episodes):
         allowed = self.prepared[rows[0]].nodes.allowed
         self._node[rows], self._mask[rows, : allowed.shape[1]] = node, allowed[node]
 
-    def rescore(self, rows: np.ndarray) -> None:
+    def _rescore(self, rows: np.ndarray) -> None:
         """Of rows that have one problem."""
         if len(rows := rows[np.isnan(self._value[rows])]):
             nodes = self.prepared[rows[0]].nodes
@@ -82,7 +82,7 @@ class RefineEpisodes(Episodes):
             # Even an episode that moved nothing is scored, so that a budget of evaluations always ends.
             self._value[own[self.done[own] & (self.evaluations[own] == 0)]] = np.nan
             self._point(own, nodes.deciders[self._turn[own].clip(max=len(nodes.deciders) - 1)])
-            self.rescore(own if self.options.dense else own[self.done[own]])
+            self._rescore(own if self.options.dense else own[self.done[own]])
         return np.where(self.done[rows] | self.options.dense, self._value[rows], np.nan)
 
 

@@ -104,7 +104,7 @@ class Measurer:
         self._stopwatch: Stopwatch | None = None
         self._problem: Problem | None = None
 
-    def retime(self, problem: Problem, trials: Sequence[Trial], unsplit: Plan | None) -> list[Trial]:
+    def retime(self, problem: Problem, trials: Sequence[Trial], unsplit: Plan) -> list[Trial]:
         """Each beside the `unsplit` plan, so that a change in the machine's speed cancels in their ratio.
 
         A placement that breaks a hard limit is never run. One that fails to run counts as a violation. Both
@@ -115,16 +115,16 @@ class Measurer:
         def retimed(trial: Trial) -> Trial:
             plan = plan_from(problem, trial.devices, trial.order)
             if plan not in timed:
-                timed[plan] = self._time(problem, [plan] if unsplit in (None, plan) else [plan, unsplit])
+                timed[plan] = self._time(problem, [plan] if plan == unsplit else [plan, unsplit])
             seconds, beside = timed[plan][0], timed[plan][-1]
             if not np.isfinite(seconds):
                 return trial._replace(violations=1)
-            beside = beside if unsplit and np.isfinite(beside) else trial.unsplit_seconds
+            beside = beside if np.isfinite(beside) else trial.unsplit_seconds
             return trial._replace(seconds=seconds, is_measured=True, unsplit_seconds=beside)
 
         return [retimed(trial) if trial.feasible else trial for trial in trials]
 
-    def _time(self, problem: Problem, plans: list) -> list[float]:
+    def _time(self, problem: Problem, plans: list[Plan]) -> list[float]:
         if self._timer is not None:
             return [self._timer(plan) for plan in plans]
         if self._stopwatch is None or self._problem is not problem:

@@ -261,12 +261,13 @@ def test_a_policy_trains_on_latency_that_this_executor_measures(monkeypatch):
         JaxExecutor, "__call__", lambda *given: compiled.append(given[1]) or compile_plan(*given)
     )
 
-    env = gym.make("placement/OneShot-v0", problem=problem, measure=True, coarsening="none")
+    env = gym.make("placement/OneShot-v1", problem=problem, measure=True, coarsening="none")
     env.reset(seed=0)
     _, reward, *_, info = env.step(np.arange(len(graph)) % 2)
     env.close()
-    assert reward == pytest.approx(1 / info["measured_seconds"]) and info["measured_seconds"] < 1e4
-    assert set(compiled.pop().devices.values()) == {"A", "B"}
+    assert reward == pytest.approx(info["speedup"]) and info["measured_seconds"] < 1e4
+    assert {"A", "B"} in [set(plan.devices.values()) for plan in compiled]
+    compiled.clear()
 
     policy = pl.train([problem], "hsdag", seed=0, budget=12, samples=4, measure=True)
     assert len(set(compiled)) > 1

@@ -1,5 +1,7 @@
 import copy
 import pickle
+import subprocess
+import sys
 from dataclasses import replace
 
 import gymnasium as gym
@@ -9,12 +11,22 @@ import pytest
 from gymnasium.utils.env_checker import check_env, data_equivalence
 
 import placement as pl
-from tests.builders import MB, MS, chain, diamond, random_problem, two_devices
+from tests.builders import MB, MS, chain, diamond, random_graph, random_problem, two_devices
+from tests.conftest import ROOT
 from tests.real_devices import CLUSTERS, even_problem, load, shared_constant
 
 CONSTRUCT, ONE_SHOT, REFINE = "placement/Construct-v0", "placement/OneShot-v1", "placement/Refine-v1"
 every = pytest.mark.parametrize("name", [CONSTRUCT, ONE_SHOT, REFINE])
 SMALL = pl.problems(ops=(20, 30), regime="all")
+
+
+def tangled():
+    """With pins, a keep-together group and a memory limit."""
+    rules = {
+        "pins": [pl.Rule(ops=("op3", "op11"), devices=("B",))],
+        "together": [pl.Rule(ops=("op1", "op17"))],
+    }
+    return pl.Problem(random_graph(np.random.default_rng(0), 25), two_devices(memory=50 * MB, **rules))
 
 
 def episode(env, seed=0, choose=None, **options):
@@ -36,8 +48,7 @@ def test_the_checker_passes_without_a_warning(name, flat):
         check_env(gym.make(name, problem=problem, flat=flat, max_nodes=40).unwrapped)
 
 
-@pytest.mark.parametrize("name", [CONSTRUCT, ONE_SHOT, REFINE, "placement/OneShot-v0", "placement/Refine-v0"])
-@pytest.mark.filterwarnings("ignore:.*out of date")
+@every
 def test_each_works_with_no_arguments(name):
     assert episode(gym.make(name))[1]["predicted_seconds"] > 0
 
@@ -202,3 +213,73 @@ def test_a_distribution_keeps_to_its_family_split_size_and_regime():
     assert {one.cluster.execution for one in drawn} == {"sequential"}
     with pytest.raises(pl.InputError, match="did you mean 'cnn'"):
         pl.problems("cnnn")
+
+
+@pytest.mark.parametrize(
+    "imports", ["gymnasium as gym, placement as pl", "placement as pl, gymnasium as gym"]
+)
+def test_either_import_order_registers_them(imports):
+    code = f"import {imports}; gym.spec({ONE_SHOT!r}); gym.spec({REFINE!r})"
+    subprocess.run([sys.executable, "-W", "error", "-c", code], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize("name", [ONE_SHOT, REFINE])
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_environments_in_other_processes_agree_with_a_single_one(name):
+    envs = gym.make_vec(name, 2, "async", {"shared_memory": False}, problem=tangled())
+    one = gym.make(name, problem=tangled())
+    try:
+        envs.reset(seed=[4, 5])
+        one.reset(seed=5)
+        actions = envs.action_space.sample()
+        assert envs.step(actions)[1][1] == one.step(actions[1])[1]
+    finally:
+        envs.close()
+
+
+@pytest.mark.parametrize("name", [ONE_SHOT, REFINE])
+@pytest.mark.parametrize("max_nodes", [1, 4, 1024])
+def test_merging_ops_breaks_no_pin_or_group(name, max_nodes):
+    env = gym.make(name, problem=tangled(), max_nodes=max_nodes)
+    for seed in range(8):
+        episode(env, seed)
+        devices = env.unwrapped.plan().devices
+        assert devices["op3"] == devices["op11"] == "B" and devices["op1"] == devices["op17"]
+
+
+def test_a_memory_penalty_is_in_seconds_for_each_gigabyte_over():
+    problem = pl.Problem(chain(2, weight_bytes=1000 * MB), two_devices(memory=1500 * MB))
+    env = gym.make(REFINE, problem=problem, start="single", memory_penalty=2.0)
+    rewards, info = episode(env, choose=lambda seen: 0)
+    assert (info["excess_bytes"], info["feasible"]) == (500 * MB, False)
+    assert sum(rewards) == pytest.approx(2 * MS / (2 * MS + 1))
+
+
+def test_a_masked_move_changes_nothing():
+    problem = pl.Problem(chain(2), two_devices(pins=[pl.Rule(ops=("op1",), devices=("B",))]))
+    env = gym.make(REFINE, problem=problem)
+    before, _ = env.reset(seed=0)
+    assert before["action_mask"].tolist() == env.unwrapped.action_masks().tolist() == [0, 1]
+    after = env.step(0)[0]
+    assert (after["placement"][0], after["node"], after["visited"].tolist()) == (1, 1, [1, 0])
+
+
+def test_a_failed_run_is_worse_than_its_prediction():
+    env = gym.make(ONE_SHOT, problem=pl.Problem(diamond(), two_devices()), measure=lambda plan: np.inf)
+    rewards, info = episode(env, choose=lambda seen: np.zeros(4, int))
+    assert not info["feasible"] and sum(rewards) < info["speedup"] / 2
+
+
+@pytest.mark.parametrize(
+    ("name", "action"), [(ONE_SHOT, [0, 1]), (ONE_SHOT, [0, 0, 0, 2]), (ONE_SHOT, [0.5] * 4), (REFINE, -1)]
+)
+def test_bad_actions_are_refused(name, action):
+    env = gym.make(name, problem=pl.Problem(diamond(), two_devices())).unwrapped
+    env.reset()
+    with pytest.raises(pl.InputError, match="device from 0 to 1"):
+        env.step(action)
+
+
+def test_described_devices_cannot_be_measured():
+    with pytest.raises(pl.InputError, match="real devices"):
+        gym.make(ONE_SHOT, problem=tangled(), measure=True)
