@@ -1,7 +1,7 @@
 """Estimates for named GPUs against published timings, and the time that estimating takes.
 
 No whole model is ever fitted on. --refit learns the coefficients again and stores them, with the range of
-errors seen when each GPU is left out of the fit. It imports the fitting code, which is not public.
+errors seen when each GPU is left out of the fit.
 """
 
 import argparse
@@ -17,12 +17,12 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 import placement as pl
+from benchmarks import estimates_fit, estimates_timings
 from benchmarks.common import add_data_option, data_file, print_table
-from placement.envs.costs import kernel_fit, published_timings
+from benchmarks.estimates_fit import chip_of
+from benchmarks.estimates_timings import PublishedTimes
 from placement.envs.costs.estimate import error_class, estimate_costs
-from placement.envs.costs.kernel_fit import chip_of
 from placement.envs.costs.kernel_times import FITTED, Coefficients, load_fitted
-from placement.envs.costs.published_timings import Timings
 
 EIGHT_DEVICES = ("A100-40GB", "H100-SXM", "V100", "T4", "L4", "RTX 3060", "RTX 4090", "CPU")
 SCENARIOS = ("All GPUs in the fit", "Its GPU left out", "Left out, and only its rates given")
@@ -44,13 +44,17 @@ def time_estimating(ops: int = 10_000) -> None:
     print(f"{len(graph):,} ops on {len(cluster)} devices: {seconds:.2f} s; torch imported: {imported}\n")
 
 
-def fit_all(single_ops: Sequence[Timings], layers: Sequence[Timings]) -> dict[str | None, Coefficients]:
+def fit_all(
+    single_ops: Sequence[PublishedTimes], layers: Sequence[PublishedTimes]
+) -> dict[str | None, Coefficients]:
     """By the chip that is left out; None leaves out none."""
-    complete, fits = kernel_fit.fit_single_ops(single_ops), {}
+    complete, fits = estimates_fit.fit_single_ops(single_ops), {}
     for chip in (None, *dict.fromkeys(chip_of(each.device) for each in (*single_ops, *layers))):
         kept = [each for each in single_ops if chip_of(each.device) != chip]
-        first = complete if len(kept) == len(single_ops) else kernel_fit.fit_single_ops(kept)
-        fits[chip] = kernel_fit.fit_layers([each for each in layers if chip_of(each.device) != chip], first)
+        first = complete if len(kept) == len(single_ops) else estimates_fit.fit_single_ops(kept)
+        fits[chip] = estimates_fit.fit_layers(
+            [each for each in layers if chip_of(each.device) != chip], first
+        )
     return fits
 
 
@@ -70,7 +74,7 @@ def whole_models(
     from benchmarks.estimates_models import trace
 
     graphs, found = {}, []
-    for row in published_timings.read_rows(path):
+    for row in estimates_timings.read_rows(path):
         if (key := (row["model"], int(row["tokens"]), int(row["batch"]))) not in graphs:
             graphs[key] = trace(*key, whole)
         (graph, repeats), device = graphs[key], pl.Device("gpu", model=row["device"])
@@ -83,9 +87,9 @@ def whole_models(
 
 
 def calls(
-    timings: Sequence[Timings], fits: dict[str | None, Coefficients]
+    timings: Sequence[PublishedTimes], fits: dict[str | None, Coefficients]
 ) -> list[tuple[pl.Device, np.ndarray]]:
-    def ratios(each: Timings) -> np.ndarray:
+    def ratios(each: PublishedTimes) -> np.ndarray:
         estimates = [replace(each, device=d).estimate(c) for d, c in scenarios(each.device, fits)]
         return np.array(estimates) / each.seconds
 
@@ -121,14 +125,14 @@ def main() -> None:
     parser.add_argument("--whole", action="store_true", help="trace every layer, not two; takes minutes")
     parser.add_argument("--speed", action="store_true", help="only time estimating")
     parser.add_argument(
-        "--context", type=int, default=published_timings.HELIX_CONTEXT, help="of Helix's requests"
+        "--context", type=int, default=estimates_timings.HELIX_CONTEXT, help="of Helix's requests"
     )
     options = parser.parse_args()
     if options.speed:
         return time_estimating()
 
-    single_ops = published_timings.read_single_ops(data_file(options.data, "neusight"))
-    layers = published_timings.read_layers(
+    single_ops = estimates_timings.read_single_ops(data_file(options.data, "neusight"))
+    layers = estimates_timings.read_layers(
         data_file(options.data, "helix/llama2-70b-layer.csv"), options.context
     )
     fits = fit_all(single_ops, layers)

@@ -1,6 +1,6 @@
 """How long a kernel takes on a GPU: the roofline, and learned terms for how far real kernels fall short.
 
-`kernel_fit` learns the coefficients in kernel_times.json from published timings.
+benchmarks/estimates_fit.py learns the coefficients in kernel_times.json from published timings.
 """
 
 import json

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
 import placement as pl
+from benchmarks import estimates_fit, estimates_timings
 from placement.envs.catalogue import device_models
-from placement.envs.costs import kernel_fit, published_timings
 from placement.envs.costs.estimate import estimate_range
 from placement.envs.costs.kernel_times import KernelTable, gpu_seconds, load_fitted, peak_rate
 from placement.graphs import work
@@ -147,9 +147,11 @@ def test_each_kind_of_device_says_how_sure_its_times_are():
 def test_the_fit_recovers_a_known_slowdown():
     device, shipped = pl.Device("gpu", model="A100-40GB"), load_fitted()["coefficients"]
     kernels = [work.matmul(rows, 4096, 4096, "float16") for rows in (1, 8, 64, 200, 512, 4096, 8192)]
-    blank = published_timings.Timings(device, "prompt", kernels, np.ones(len(kernels)))
+    blank = estimates_timings.PublishedTimes(device, "prompt", kernels, np.ones(len(kernels)))
     slow = blank.estimate(shipped | {"narrow_base": 2.0, "narrow_traffic": 1.6})
-    fitted = kernel_fit.fit_layers([published_timings.Timings(device, "prompt", kernels, slow)], shipped)
+    fitted = estimates_fit.fit_layers(
+        [estimates_timings.PublishedTimes(device, "prompt", kernels, slow)], shipped
+    )
     assert blank.estimate(fitted) == pytest.approx(slow, 0.03)
     assert fitted["matmul_base"] == shipped["matmul_base"]
 
@@ -158,7 +160,7 @@ def test_the_fit_recovers_a_known_slowdown():
     not (DATA / "helix").exists(), reason="the published timings are absent; set PLACEMENT_DATA"
 )
 def test_the_shipped_coefficients_match_the_code_and_the_timings():
-    found = published_timings.read_single_ops(DATA / "neusight")
-    found += published_timings.read_layers(DATA / "helix" / "llama2-70b-layer.csv")
+    found = estimates_timings.read_single_ops(DATA / "neusight")
+    found += estimates_timings.read_layers(DATA / "helix" / "llama2-70b-layer.csv")
     errors = [np.median(each.estimate(load_fitted()["coefficients"]) / each.seconds) - 1 for each in found]
     assert np.abs(errors).mean() < 0.07 and np.abs(errors).max() < 0.25

@@ -18,7 +18,7 @@ HELIX_CONTEXT = 512  # the file does not say; its times fit any length under 1,0
 
 
 @dataclass(frozen=True, eq=False)
-class Timings:
+class PublishedTimes:
     """One GPU's times for some calls."""
 
     device: Device
@@ -99,21 +99,21 @@ def _rows_by(path: Path, *columns: str) -> dict[tuple[str, ...], list[dict[str, 
     return groups
 
 
-def read_single_ops(folder: Path) -> list[Timings]:
+def read_single_ops(folder: Path) -> list[PublishedTimes]:
     found = []
     for kind, make in _NEUSIGHT.items():
         for (gpu,), rows in _rows_by(folder / "kernels" / f"{kind}.csv", "device").items():
             kernels = [make({k: int(v) for k, v in row.items() if k not in ("device", "ms")}) for row in rows]
             floor = np.full(len(rows), (seconds := _seconds(rows)).min())
-            found.append(Timings(Device(gpu, model=gpu), kind, kernels, seconds, floor))
+            found.append(PublishedTimes(Device(gpu, model=gpu), kind, kernels, seconds, floor))
     return found
 
 
-def read_layers(path: Path, context: int = HELIX_CONTEXT) -> list[Timings]:
+def read_layers(path: Path, context: int = HELIX_CONTEXT) -> list[PublishedTimes]:
     found = []
     for (gpu, phase), rows in _rows_by(path, "device", "phase").items():
         kernels = [k for row in rows for k in llama_70b_layer(phase, int(row["tokens"]), context)]
-        found.append(Timings(Device(gpu, model=HELIX_MODELS[gpu]), phase, kernels, _seconds(rows)))
+        found.append(PublishedTimes(Device(gpu, model=HELIX_MODELS[gpu]), phase, kernels, _seconds(rows)))
     return found
 
 

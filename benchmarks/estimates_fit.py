@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from scipy.optimize import least_squares
 
+from benchmarks.estimates_timings import PublishedTimes
 from placement.envs.cluster import Device
 from placement.envs.costs.kernel_times import Coefficients
-from placement.envs.costs.published_timings import Timings
 
 # name -> (first guess, least, most). The fit is drawn weakly to the guess.
 Ranges = Mapping[str, tuple[float, float, float]]
@@ -64,11 +64,11 @@ def chip_of(device: Device) -> str:
     return str(device.model).partition("-")[0]
 
 
-def fit_single_ops(timings: Sequence[Timings]) -> dict[str, float]:
+def fit_single_ops(timings: Sequence[PublishedTimes]) -> dict[str, float]:
     """Every term but those of 16-bit arithmetic."""
     fitted = {name: guess for name, (guess, _, _) in {**PRODUCTS, **STREAMING, **NARROW}.items()}
     for ranges in (STREAMING, PRODUCTS):
-        by_device: dict[Device, list[Timings]] = defaultdict(list)
+        by_device: dict[Device, list[PublishedTimes]] = defaultdict(list)
         for each in timings:
             if each.is_product == (ranges is PRODUCTS):
                 by_device[each.device].append(each)
@@ -80,20 +80,20 @@ def fit_single_ops(timings: Sequence[Timings]) -> dict[str, float]:
     return fitted | {f"{k}_dispatch_us": round(1e6 * float(np.median(x)), 1) for k, x in dispatch.items()}
 
 
-def fit_layers(timings: Sequence[Timings], others: Coefficients) -> dict[str, float]:
+def fit_layers(timings: Sequence[PublishedTimes], others: Coefficients) -> dict[str, float]:
     """Adds the 16-bit terms, and changes no other."""
     return {**others, **_fit(NARROW, timings, others)}
 
 
-def _long_calls(parts: Sequence[Timings]) -> Timings:
+def _long_calls(parts: Sequence[PublishedTimes]) -> PublishedTimes:
     """The calls that say more about the GPU than about its host, as one table."""
     kernels = [kernel for part in parts for kernel in part.kernels]
     seconds, floor = (np.concatenate([getattr(p, key) for p in parts]) for key in ("seconds", "floor"))
     kept = np.flatnonzero(seconds > LONG_CALL * floor)
-    return Timings(parts[0].device, "", [kernels[i] for i in kept], seconds[kept], floor[kept])
+    return PublishedTimes(parts[0].device, "", [kernels[i] for i in kept], seconds[kept], floor[kept])
 
 
-def _fit(ranges: Ranges, timings: Sequence[Timings], fixed: Coefficients) -> dict[str, float]:
+def _fit(ranges: Ranges, timings: Sequence[PublishedTimes], fixed: Coefficients) -> dict[str, float]:
     guess, least, most = np.log(np.array(list(ranges.values()), float)).T
     count = sum(len(each.seconds) for each in timings)
 
