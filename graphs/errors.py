@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from types import ModuleType
 
 REPEAT_SECONDS = 2.0
+EXTRAS = ("jax", "plot", "ray", "tensorboard")  # those of setup.cfg that users install
 
 
 class PlacementError(Exception):
@@ -38,14 +39,18 @@ def some(names: Iterable[str], limit: int = 5) -> str:
     return shown if len(listed) <= limit else f"{shown} and {len(listed) - limit} more"
 
 
+def not_installed(module: str, extra: str) -> str:
+    """A message that says how to install it. What is in none of the EXTRAS comes with the package."""
+    wanted = f"'.[{extra}]'" if extra in EXTRAS else "."
+    return f"{module} is not installed; in the project's folder, run: pip install {wanted}"
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(
-            f"{module} is not installed; in the project's folder, run: pip install '.[{extra}]'"
-        ) from error
+        raise InputError(not_installed(module, extra)) from error
 
 
 @contextmanager

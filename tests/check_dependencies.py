@@ -22,7 +22,7 @@ PLATFORMS = (
     "x86_64-manylinux_2_28",
 )
 OLDEST_MACOS = "14.0"
-EXTRAS = ("jax", "onnxruntime", "plot", "ray", "tensorboard")
+EXTRAS = ("jax", "plot", "ray", "tensorboard")
 CORE_TESTS = (  # few enough to be quick, and each library is reached
     "tests/graphs/test_kernels.py",
     "tests/graphs/test_tensor_file.py",

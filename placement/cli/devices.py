@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from placement import __version__
 from placement.cli import options
 from placement.cli.terminal import note, say, say_json, say_table
-from placement.graphs.errors import InputError, PlacementError
+from placement.graphs.errors import InputError, PlacementError, not_installed
 from placement.graphs.files import check_writable, write_atomically
 from placement.graphs.text import format_bytes, format_seconds
 
@@ -77,7 +77,7 @@ def _find(wanted: Sequence[str] | None) -> tuple[list["Device"], list[str]]:
 
     names = list(dict.fromkeys(name.lower() for name in wanted or installed_backends()))
     for name in () if wanted else sorted(BACKENDS.keys() - set(names)):
-        note(f"note: {name} is not installed; in the project's folder, run: pip install '.[{name}]'")
+        note(f"note: {not_installed(name, extra=name)}")
     devices, errors = [], []
     for name, backend in [(name, find_backend(name)) for name in names]:
         try:

@@ -1,3 +1,4 @@
+import configparser
 import contextlib
 import signal
 import time
@@ -5,6 +6,7 @@ import time
 import pytest
 
 from placement.graphs import errors
+from tests.conftest import ROOT
 
 
 def test_a_ctrl_c_that_is_swallowed_comes_again(monkeypatch):
@@ -19,3 +21,9 @@ def test_a_ctrl_c_that_is_swallowed_comes_again(monkeypatch):
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+def test_a_hint_names_only_extras_that_exist():
+    (setup := configparser.ConfigParser()).read(ROOT / "setup.cfg")
+    assert set(errors.EXTRAS) == set(setup["options.extras_require"]) - {"dev"}
+    assert errors.not_installed("onnxruntime", "onnxruntime").endswith("pip install .")
