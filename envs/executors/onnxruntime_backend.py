@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections import defaultdict
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,12 +17,11 @@ from placement.envs.cluster import Device
 from placement.envs.executors.backends import is_accelerator
 from placement.envs.executors.compile_cache import with_compile_cache
 from placement.envs.executors.cores import core_sets, physical_cores, pinned, thread_count
+from placement.envs.executors.counters import Counters, time_batches, time_pieces
 from placement.envs.executors.entries import device_entry, stage_entry
-from placement.envs.executors.kernels import Counters, time_pieces, time_runs
 from placement.envs.executors.runner.onnxruntime_stage import OnnxRuntimeStage
 from placement.envs.executors.staged import StagedExecutor, probe_graph
 from placement.envs.executors.values import our_errors
-from placement.graphs.errors import import_extra
 from placement.graphs.formats.pieces import Piece, onnx_source
 from placement.graphs.graph import Graph
 
@@ -38,7 +38,7 @@ make_executor = StagedExecutor
 
 
 def _providers() -> list[str]:
-    names = import_extra(LIBRARY, "onnxruntime").get_available_providers()
+    names = import_module(LIBRARY).get_available_providers()
     return [short for name in names if (short := name.removesuffix(SUFFIX)) not in REMOTE_PROVIDERS]
 
 
@@ -75,7 +75,7 @@ def _devices_of(provider: str) -> dict[int, Gpu]:
     if provider == "CUDA" or SAME_DEVICES.get(provider) == "CUDA":
         return dict(enumerate(cuda_gpus()))
     listed = {}
-    for found in import_extra(LIBRARY, "onnxruntime").get_ep_devices():
+    for found in import_module(LIBRARY).get_ep_devices():
         if found.ep_name == provider + SUFFIX:
             name = found.device.metadata.get(
                 "Description", f"{found.device.vendor} {found.device.device_id:#x}"
@@ -104,7 +104,7 @@ def _read_counters(graph: Graph, piece: Piece, device: Device, values: dict[str,
         stage = compile_stage(graph, piece, device, "latency", Path(scratch) / "trace")
         try:
             with pinned(device), our_errors():
-                run_seconds = median(map(median, time_runs(partial(stage, values))))
+                run_seconds = median(map(median, time_batches(partial(stage, values))))
         finally:
             trace = Path(stage.session.end_profiling())
         events = json.loads(trace.read_text("utf-8", "replace"), strict=False)

@@ -14,7 +14,7 @@ from placement.envs.cluster import Device
 from placement.envs.executors.backends import is_accelerator
 from placement.envs.executors.compile_cache import with_compile_cache
 from placement.envs.executors.cores import core_sets, pinned
-from placement.envs.executors.kernels import Counters, Kernels, time_pieces, time_runs
+from placement.envs.executors.counters import Counters, KernelTimes, time_batches, time_pieces
 from placement.envs.executors.runner.openvino_stage import OpenVinoCall, OpenVinoStage
 from placement.envs.executors.runner.stage import CompiledStage
 from placement.envs.executors.staged import StagedExecutor, probe_graph
@@ -112,7 +112,7 @@ def _read_counters(graph: Graph, piece: Piece, device: Device, values: dict[str,
             stage.new_call(), values, running_mean=not is_accelerator(device)
         )
     fused, order = _fused_nodes(stage.compiled)
-    kernels: Kernels = [
+    kernels: KernelTimes = [
         ({owners[name] for name in (node, *fused.get(node, ())) if name in owners}, seconds[node])
         for node in sorted(seconds, key=lambda node: order.get(node, 0))
         if seconds[node]
@@ -137,7 +137,7 @@ def _node_seconds(
 ) -> tuple[dict[str, float], float]:
     """Each node's seconds and a run's: medians over batches, so that an interruption drops out."""
     batches, readings, nodes = [], [], []
-    for batch in time_runs(partial(call, values), BATCH_SECONDS):
+    for batch in time_batches(partial(call, values), BATCH_SECONDS):
         with suppress(RuntimeError):  # a driver may have no counters
             nodes = call.request.profiling_info
         batches.append(batch)

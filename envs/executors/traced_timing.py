@@ -1,7 +1,6 @@
 """Timing the ops or stages of a traced program one at a time, on the values that its example gives them."""
 
 import statistics
-import time
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from placement.envs.executors.traced import Call, Site
+from placement.envs.measure.timer import time_calls
 from placement.graphs import progress
 from placement.graphs.formats.traced.program import TracedPiece, TracedProgram
 from placement.graphs.graph import Graph
@@ -43,7 +43,7 @@ def time_pieces(
             try:
                 call = site.compile(piece)
                 known[key] = site, call, site.call(partial(_median_seconds, site, call, given, seconds_each))
-            except RuntimeError:  # no kernel for it here, or no room
+            except RuntimeError:  # the device has no kernel for it, or no room
                 if host is None or site.device == host.device:
                     raise
                 known[key] = host, host.compile(piece), np.inf
@@ -71,11 +71,9 @@ def _work(program: TracedProgram, piece: TracedPiece) -> Any:
 
 def _median_seconds(site: Site, call: Call, given: Sequence[Sequence[Any]], seconds: float) -> float:
     weights, inputs = map(site.put, given)
-    site.wait(call(weights, inputs))
-    taken: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while len(taken) < LEAST_RUNS or time.perf_counter() < deadline:
-        started = time.perf_counter()
+
+    def run() -> None:
         site.wait(call(weights, inputs))
-        taken.append(time.perf_counter() - started)
-    return statistics.median(taken)
+
+    run()  # the first call may compile
+    return statistics.median(time_calls(run, seconds, LEAST_RUNS))

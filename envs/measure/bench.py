@@ -4,7 +4,6 @@ import ctypes
 import gc
 import math
 import sys
-import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +21,7 @@ from placement.envs.executors.cores import check_cores, mask_of
 from placement.envs.executors.interface import Executor, Runnable, Values
 from placement.envs.measure.machine import describe_machine
 from placement.envs.measure.neighbour import busy_core
-from placement.envs.measure.timer import MIN_ROUNDS, Measurement, time_interleaved
+from placement.envs.measure.timer import MIN_ROUNDS, Measurement, time_calls, time_interleaved
 from placement.envs.measure.workload import EXAMPLE, Workload
 from placement.envs.plan import Plan
 from placement.graphs.formats import pieces
@@ -142,9 +141,7 @@ class Bench:
                 self._last_workload[plan] = workload
         bursts = [1] * len(plans)
         if plans[0].objective == "throughput":
-            started = time.perf_counter()
-            calls[0]()
-            seconds = time.perf_counter() - started
+            (seconds,) = time_calls(calls[0])
             bursts = [burst_size(seconds, runnable.depth) for runnable in runnables]
             calls = [partial(_burst, *pair, inputs) for pair in zip(runnables, bursts, strict=True)]
         with busy_core(self._last_core(plans[0])) if busy else nullcontext():

@@ -1,11 +1,14 @@
-"""The one timer. Contenders take turns, so that a change in the machine's load hits them all alike."""
+"""The one timer: `time_calls` times one call, and `time_interleaved` has contenders take turns at it."""
 
+import itertools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+
+from placement.envs.measure.faster import clearly_faster
 
 MIN_ROUNDS = 5
 MAX_ROUNDS = 200
@@ -13,13 +16,15 @@ MAX_ROUNDS = 200
 # the last contender's threads still spinning.
 TURN_SECONDS = 0.02
 MAX_CALLS_A_TURN = 10
-LONG_CALL_SECONDS = 0.05  # such a call hardly notices either, and is a turn by itself
-RISK = 0.05  # of calling a contender faster when it is not
-# A race looks after every round, so it drops a contender only at a smaller risk, or when it is far behind.
+LONG_CALL_SECONDS = 0.05  # cold caches hardly slow a call this long, so it is a turn by itself
+# A race tests after every round, and each test may err. So it drops a contender only at a small risk, or
+# when that is far behind in every round.
 RACE_RISK = 0.005
 FAR_BEHIND = 1.3
 NOISY_SPREAD = 1.6  # the 90th percentile over the 10th
 NOISE_NOTE = "the timings vary widely; other work on this machine takes the cores that a split needs"
+
+Clock = Callable[[], float]
 
 
 @dataclass(frozen=True)
@@ -55,20 +60,33 @@ class Measurement:
 
     def speedups_over(self, other: "Measurement") -> np.ndarray:
         """The ratio in each round that two measurements of one interleaved run have in common."""
-        rounds = min(len(self.samples), len(other.samples))
-        return np.divide(other.samples[:rounds], self.samples[:rounds])
+        shared = min(len(self.samples), len(other.samples))
+        return np.divide(other.samples[:shared], self.samples[:shared])
 
     def speedup_over(self, other: "Measurement") -> float:
         """The median ratio of two measurements from one interleaved run."""
         return float(np.median(self.speedups_over(other)))
 
 
-def clearly_faster(speedups: Sequence[float] | np.ndarray, least: float = 1.0, risk: float = RISK) -> bool:
-    """The one test of "faster": the median speedup is at least `least`, and a one-sided sign test agrees."""
-    from scipy.special import bdtrc  # the binomial tail; scipy.stats would take a second to load
+def rounds(seconds: float, least: int, most: float = math.inf) -> Iterator[int]:
+    """Count from 1 to `least`, and on towards `most` until `seconds` have passed."""
+    deadline = time.perf_counter() + seconds
+    for number in itertools.count(1):
+        yield number
+        if number >= least and (number >= most or time.perf_counter() >= deadline):
+            return
 
-    wins, losses = int(np.greater(speedups, 1).sum()), int(np.less(speedups, 1).sum())
-    return bool(wins and np.median(speedups) >= least and bdtrc(wins - 1, wins + losses, 0.5) <= risk)
+
+def time_calls(
+    call: Callable[[], object], seconds: float = 0.0, least: int = 1, clock: Clock = time.perf_counter
+) -> list[float]:
+    """The seconds of each call in a row: `least` of them, and more until `seconds` have passed."""
+    taken = []
+    for _ in rounds(seconds, least):
+        started = clock()
+        call()
+        taken.append(clock() - started)
+    return taken
 
 
 def time_interleaved(
@@ -76,12 +94,13 @@ def time_interleaved(
     seconds: float = 1.0,
     min_rounds: int = MIN_ROUNDS,
     *,
-    clock: Callable[[], float] = time.perf_counter,
+    clock: Clock = time.perf_counter,
     warm_up_calls: int = 1,
     race_after: int | None = None,
 ) -> list[Measurement]:
     """Warm the calls up, then time them in shuffled rounds for about `seconds` in all.
 
+    Taking turns makes a change in the machine's load hit them all alike.
     After `race_after` rounds, those that have clearly lost drop out, and it ends when one is left.
     """
     for call in list(calls) * warm_up_calls:
@@ -89,17 +108,14 @@ def time_interleaved(
     samples: list[list[float]] = [[] for _ in calls]
     running = list(range(len(calls)))
     shuffler = np.random.default_rng(0)
-    deadline = time.perf_counter() + seconds
-    for rounds in range(1, max(MAX_ROUNDS, min_rounds) + 1):
+    for number in rounds(seconds, min_rounds, MAX_ROUNDS):
         for i in shuffler.permutation(running):
             samples[i].append(_turn(calls[i], clock))
-        if race_after is not None and rounds >= race_after and len(running) > 1:
+        if race_after is not None and number >= race_after and len(running) > 1:
             leader = min((samples[i] for i in running), key=np.median)
             running = [i for i in running if not _has_lost(np.divide(samples[i], leader))]
             if len(running) == 1:
                 break
-        if rounds >= min_rounds and time.perf_counter() > deadline:
-            break
     return [Measurement(tuple(taken)) for taken in samples]
 
 
@@ -107,13 +123,9 @@ def _has_lost(slowdowns: np.ndarray) -> bool:
     return slowdowns.min() > FAR_BEHIND or clearly_faster(slowdowns, risk=RACE_RISK)
 
 
-def _turn(call: Callable[[], object], clock: Callable[[], float]) -> float:
-    def once() -> float:
-        started = clock()
-        call()
-        return clock() - started
-
-    if (first := once()) >= LONG_CALL_SECONDS:
+def _turn(call: Callable[[], object], clock: Clock) -> float:
+    (first,) = time_calls(call, clock=clock)
+    if first >= LONG_CALL_SECONDS:
         return first
     count = int(np.clip(TURN_SECONDS / max(first, 1e-9), 1, MAX_CALLS_A_TURN))
-    return float(np.median([once() for _ in range(count)]))
+    return float(np.median(time_calls(call, least=count, clock=clock)))

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from placement.envs.measure.timer import Measurement, clearly_faster
+from placement.envs.measure.faster import clearly_faster
+from placement.envs.measure.timer import Measurement
 from placement.envs.measure.workload import Workload
 from placement.envs.plan import Plan
 from placement.envs.simulator import simulate

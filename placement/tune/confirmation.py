@@ -8,20 +8,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from scipy.special import stdtrit
-
-from placement.envs.measure.timer import clearly_faster
+from placement.envs.measure.faster import Statistic, clearly_faster, speedup_at_least
 from placement.envs.tuned.store import CompilerSettings, Evidence
 from placement.graphs import progress
 from placement.tune.measuring import Timing
 from placement.tune.runner import TrialRunner
 
 MIN_SPEEDUP = 1.02
-# After this many processes, a t-test at this risk. The last comes early if time runs out.
-T_TESTS = {3: 0.001, 5: 0.002, 16: 0.003}
-# One process with a far larger gain than the rest defeats a t-test, so a sign test counts too: 8 wins of 8.
-# The four risks add up to under 1%, which allows stopping at the first test that passes.
-SIGN_TEST_PROCESSES, SIGN_TEST_RISK = 8, 0.004
+# After each of these numbers of processes, the gain is tested at this risk. The risks add up to 1%, so the
+# first test that passes may end it. One process with a far larger gain than the rest defeats a t-test, so
+# one is a sign test, which needs 8 wins of 8.
+LOOKS: dict[int, tuple[float, Statistic]] = {
+    3: (0.001, "t"),
+    5: (0.002, "t"),
+    8: (0.004, "sign"),
+    16: (0.003, "t"),
+}
+PROCESSES_BEFORE_GIVING_UP = 8  # from then on, the deadline brings the last test forward
 SHORTEST_TIMING, LONGEST_TIMING = 0.3, 1.5
 
 
@@ -43,41 +46,34 @@ def confirm(runner: TrialRunner, settings: CompilerSettings, budget: float, dead
 
 
 def decide(time_in_new_process: Callable[[], Timing], deadline: float = math.inf) -> Verdict:
-    """Stop at the first look that settles it."""
+    """Time in more and more processes, until one of the LOOKS settles it."""
     timings: list[Timing] = []
     started = time.monotonic()
 
     def has_time() -> bool:
         now = time.monotonic()
-        return len(timings) < SIGN_TEST_PROCESSES or now + (now - started) / len(timings) < deadline
+        return len(timings) < PROCESSES_BEFORE_GIVING_UP or now + (now - started) / len(timings) < deadline
 
-    for count in sorted([*T_TESTS, SIGN_TEST_PROCESSES]):
+    for count, (risk, statistic) in LOOKS.items():
         while len(timings) < count and has_time():
             progress.report(f"confirming in new process {len(timings) + 1}")
             timings.append(time_in_new_process())
             if not timings[-1].ok:
                 return Verdict("failed", timings[-1].error)
-        evidence = _weigh(timings, T_TESTS.get(count))
+        speedups = [timing.speedup for timing in timings]
+        evidence = _evidence(timings, speedup_at_least(speedups, risk, statistic))
         measured = f"measured {evidence.speedup:.3f}x in {len(timings)} new processes"
         if evidence.speedup < MIN_SPEEDUP:
             return Verdict("no gain", measured, evidence)
-        speedups = [timing.speedup for timing in timings]
-        passes_t_test = count in T_TESTS and evidence.speedup_at_least > 1
-        if passes_t_test or (count == SIGN_TEST_PROCESSES and clearly_faster(speedups, risk=SIGN_TEST_RISK)):
+        if clearly_faster(speedups, risk=risk, statistic=statistic):
             return Verdict("faster", measured, evidence)
     return Verdict("unsure", f"{measured}, which is within their noise", evidence)
 
 
-def _weigh(timings: Sequence[Timing], risk: float | None) -> Evidence:
-    """With no `risk`, the bound is the smallest gain."""
-    logs = [math.log(timing.speedup) for timing in timings]
-    mean = statistics.fmean(logs)
-    bound = min(logs)
-    if risk is not None:
-        bound = mean - stdtrit(len(logs) - 1, 1 - risk) * statistics.stdev(logs) / math.sqrt(len(logs))
+def _evidence(timings: Sequence[Timing], at_least: float) -> Evidence:
     return Evidence(
-        speedup=round(math.exp(mean), 4),
-        speedup_at_least=round(math.exp(bound), 4),
+        speedup=round(statistics.geometric_mean(timing.speedup for timing in timings), 4),
+        speedup_at_least=round(at_least, 4),
         default_seconds=_brief(statistics.geometric_mean(timing.default_seconds for timing in timings)),
         tuned_seconds=_brief(statistics.geometric_mean(timing.tuned_seconds for timing in timings)),
         rounds=sum(timing.rounds for timing in timings),

@@ -1,4 +1,7 @@
-"""From short timings to one candidate: time the leaders again, then drop the settings that do nothing."""
+"""From short timings to one candidate: time the leaders again, then drop the settings that do nothing.
+
+This only chooses. Whether the candidate is faster is decided by `confirmation`, on timings of its own.
+"""
 
 import statistics
 from collections.abc import Iterable, Sequence
@@ -31,7 +34,10 @@ def pick_winner(
     incumbent: CompilerSettings | None,
     seconds: float,
 ) -> CompilerSettings | None:
-    """The best of many noisy figures is mostly luck. None if nothing clearly beats what jobs use now."""
+    """Time the leaders twice more, since the best of many noisy figures is mostly luck.
+
+    None if none leads what jobs use now by the least gain.
+    """
     progress.report("timing the leaders again")
     faster = [(settings, speedup) for settings, speedup in tried if speedup > 1 and settings != incumbent]
     leaders = _best(faster, FINALISTS)

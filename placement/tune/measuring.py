@@ -4,13 +4,12 @@ import random
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from timeit import repeat, timeit
 from typing import Any, Literal
 
 import numpy as np
 
 from placement.envs.executors.comparison import compare_outputs
-from placement.envs.measure.timer import MIN_ROUNDS, time_interleaved
+from placement.envs.measure.timer import MIN_ROUNDS, time_calls, time_interleaved
 from placement.envs.tuned.identity import Target
 from placement.envs.tuned.program import Input
 from placement.envs.tuned.stablehlo import as_text
@@ -94,9 +93,9 @@ class _LoadedBaseline:
             found = f"a share of {comparison.errors[name]:.3g}; {comparison.tolerances[name]:g} is allowed"
             return Timing("wrong", error=f"{name} differs from the default's by {found}")
         error = comparison.largest_error / comparison.tolerance
-        default, tuned = timeit(self.default, number=1), timeit(run, number=1)
+        (default,), (tuned,) = time_calls(self.default), time_calls(run)
         if tuned > EARLY_STOP_SLOWDOWN * default:  # it may only have been interrupted
-            tuned = min(tuned, *repeat(run, number=1, repeat=2))
+            tuned = min(tuned, *time_calls(run, least=2))
         return Timing("ok", default / tuned, default, tuned, 1, error)
 
 

@@ -18,14 +18,14 @@ from placement.envs.costs.cache import cached
 from placement.envs.executors import (
     backends,
     compile_cache,
-    kernels,
+    counters,
     onnxruntime_backend,
     openvino_backend,
     openvino_stage,
     timed_parts,
 )
 from placement.envs.executors.backends import kind_of
-from placement.envs.executors.kernels import Counters, time_pieces
+from placement.envs.executors.counters import Counters, time_pieces
 from placement.envs.executors.runner import openvino_stage as runner
 from placement.envs.executors.runner.exported import PlacedModel
 from placement.envs.measure.timer import time_interleaved
@@ -84,8 +84,8 @@ class SimulatedDevice:
         return SimpleNamespace(new_call=lambda: run)
 
     def profile(self, graph, counted=()):
-        counters = Counters(list(counted), self.LAUNCH + self.SECONDS.sum())
-        return time_pieces(graph, pl.Device("npu"), lambda *_: counters, self.compile)
+        read = Counters(list(counted), self.LAUNCH + self.SECONDS.sum())
+        return time_pieces(graph, pl.Device("npu"), lambda *_: read, self.compile)
 
 
 EACH_OP = [[f"t{number}"] for number in range(1, 9)]
@@ -179,9 +179,9 @@ def test_openvino_lists_only_the_gpus_that_it_supports(intel_laptop):
 
 
 def test_an_npus_counters_are_matched_by_their_names(intel_laptop, graph, monkeypatch):
-    monkeypatch.setattr(kernels, "SHORT_RUN_SECONDS", np.inf)
+    monkeypatch.setattr(counters, "SHORT_RUN_SECONDS", np.inf)
     seen = []
-    monkeypatch.setattr(kernels, "_can_be_trusted", lambda counters, _: not seen.append(counters))
+    monkeypatch.setattr(counters, "_can_be_trusted", lambda read, _: not seen.append(read))
     assert (openvino_backend.time_ops(graph, NPU) > 0).all()
     assert [list(ops) for ops, _ in seen[0].kernels if ops][:8] == EACH_OP
 
@@ -324,7 +324,7 @@ def test_cuda_is_profiled_in_parts_and_ops_that_it_leaves_to_the_cpu_are_kept_of
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", session)
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: loaded.append("libraries"))
-    monkeypatch.setattr(kernels, "SHORT_RUN_SECONDS", 0)
+    monkeypatch.setattr(counters, "SHORT_RUN_SECONDS", 0)
     seconds = onnxruntime_backend.time_ops(graph, *cuda("L4"))
     assert np.isinf(seconds).tolist() == [n == 3 for n in range(8)] and (seconds > 0).all()
     assert [x for x in loaded if x != "libraries"][1:] == [[f"t{n}"] for n in range(8) if n != 3]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from placement.envs.executors import compare_outputs, random_inputs
-from placement.envs.executors.kernels import share_out
+from placement.envs.executors.counters import share_out
 from placement.envs.executors.values import InputChecker, load_inputs
 from placement.envs.measure import timer
 from placement.envs.measure.timer import Measurement, time_interleaved

@@ -1,9 +1,7 @@
-"""From the times of a runtime's fused kernels to the times of the graph's ops."""
+"""From a runtime's counters, which time its fused kernels, to the times of the graph's ops."""
 
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from timeit import timeit
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +9,13 @@ import numpy as np
 from placement.envs.cluster import Device
 from placement.envs.executors.timed_parts import StageCompiler, estimated_work, feed, time_parts
 from placement.envs.executors.values import random_inputs
+from placement.envs.measure.timer import rounds, time_calls
 from placement.graphs.errors import PlacementError
 from placement.graphs.formats.pieces import Piece, by_model, cut, whole
 from placement.graphs.graph import Graph
 
 # Each kernel's ops and seconds, in the order in which they ran.
-Kernels = list[tuple[Collection[str], float]]
+KernelTimes = list[tuple[Collection[str], float]]
 
 MIN_BATCHES, MAX_BATCHES, PROFILE_SECONDS = 3, 7, 0.3
 FUSED_SHARE = 0.1  # an op with less than this share of its kernel's largest is free while it stays fused
@@ -29,7 +28,7 @@ SHORT_RUN_SECONDS = 5e-4  # such a run is mostly its launch, and its parts would
 class Counters(NamedTuple):
     """What a runtime says about one piece."""
 
-    kernels: Kernels
+    kernels: KernelTimes
     run_seconds: float  # by the clock
     elsewhere: Collection[str] = ()  # ops that it ran on another device than the one asked for
 
@@ -44,7 +43,7 @@ def time_pieces(
     """(ops,) seconds. `read_counters` runs a piece on the given values, and adds its outputs to them."""
     values = dict(graph.source.inputs or random_inputs(graph))
     runs_here = np.ones(len(graph), bool) if supported is None else supported.copy()
-    kernels: Kernels = []
+    kernels: KernelTimes = []
     parts = ([graph.ops[op].name for op in ops] for ops in _parts_that_fit(graph, device, runs_here))
     for model, names in (each for part in parts for each in by_model(graph, part)):
         piece = whole(model) if len(names) == len(model) else cut(model, names)
@@ -66,16 +65,10 @@ def time_pieces(
     return np.where(runs_here, share_out(graph, kernels + absent), np.inf)
 
 
-def time_runs(run: Callable[[], object], seconds_each: float = 0.0) -> Iterator[list[float]]:
-    """The seconds of each run, in batches that last `seconds_each`. A slow model gets fewer batches."""
-    started = time.perf_counter()
-    for number in range(MAX_BATCHES):
-        if number >= MIN_BATCHES and time.perf_counter() - started > PROFILE_SECONDS:
-            return
-        batch: list[float] = []
-        while not batch or sum(batch) < seconds_each:
-            batch.append(timeit(run, number=1))
-        yield batch
+def time_batches(run: Callable[[], object], seconds_each: float = 0.0) -> Iterator[list[float]]:
+    """The seconds of each run, in batches between which counters can be read. A slow model gets fewer."""
+    for _ in rounds(PROFILE_SECONDS, MIN_BATCHES, MAX_BATCHES):
+        yield time_calls(run, seconds_each)
 
 
 def _can_be_trusted(counters: Counters, flops: np.ndarray) -> bool:
