@@ -23,11 +23,11 @@ from placement.graphs.graph import Graph
 PLAIN_CUT_SHARE = 0.5  # before fitting: a cut between kernels, against one through a kernel
 CUTS = 20
 NOISE = 0.012  # of a ratio between two plans on the same device
-# For each plan. A quick profile only has to say which plans to measure.
+# How long each plan is timed. A quick profile is enough to choose the plans that are then measured.
 QUICK, THOROUGH = Effort(0.08, 3, race_after=2), Effort(0.5, 5)
 LEAST_OP_SHARE = 0.1  # of a whole run, however much of it the probes put down to the launch
 EVEN_SCALING = 0.75  # a model that gains this share of what more cores offer has no op that scales badly
-OUTCLASSED = 1.3
+OUTCLASSED = 1.3  # times the latency of another runtime on the same cores
 
 
 def calibrate(

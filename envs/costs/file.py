@@ -83,10 +83,15 @@ def _check_model(document: dict[str, Any], graph: Graph) -> None:
         ) from None
 
 
+def _upgrade(document: dict[str, Any], graph: Graph, count: int) -> dict[str, Any]:
+    """A profile of several models may be of their conversion to one opset. Ops that it lacks cost nothing."""
+    free = {op: [0] * count for op in graph.position}
+    return document | {"op_seconds": free | document["op_seconds"]}
+
+
 def _stored_costs(document: dict[str, Any], graph: Graph, count: int) -> Costs:
     """For the `count` devices of the profile's own cluster."""
-    # An op is missing only if the profile is of several models that were converted to one opset.
-    rows = [document["op_seconds"].get(op, [0] * count) for op in graph.position]
+    rows = [document["op_seconds"][op] for op in graph.position]
     seconds = _table(rows, "op_seconds", (len(graph), count), unlimited=True)
     cuts = _field(document, "cut_seconds", dict)
     cut_seconds = _table([cuts.get(name, 0) for name in graph.tensors], "cut_seconds", (len(graph.tensors),))
@@ -135,7 +140,7 @@ def load_profile(path: PathLike, graph: Graph, cluster: Cluster | None = None) -
         check_version(document.get("version"), VERSION, "profile")
         _check_model(document, graph)
         own = cluster_from_tables(_field(document, "cluster", dict))
-        stored = _stored_costs(document, graph, len(own))
+        stored = _stored_costs(_upgrade(document, graph, len(own)), graph, len(own))
         cluster = cluster or own
         columns = _columns(own, cluster)
         costs = for_cluster(graph, cluster, list(columns), _selected(stored, list(columns.values())))

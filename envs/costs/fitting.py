@@ -17,7 +17,7 @@ NOISE = 0.06  # plans on different cores meet different neighbours
 SIGMA_OF_ALL_OPS = 1.0
 SIGMA_OF_A_DEVICE = 0.07
 SIGMA_OF_AN_OVERHEAD = 0.7
-# A factor cannot raise a cost of nothing.
+# The fit only multiplies costs, so one that is 0 starts from these.
 LEAST_OVERHEAD_SECONDS = 5e-6
 LEAST_CUT_SECONDS_PER_BYTE = 2e-11
 

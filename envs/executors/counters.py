@@ -19,8 +19,8 @@ KernelTimes = list[tuple[Collection[str], float]]
 
 MIN_BATCHES, MAX_BATCHES, PROFILE_SECONDS = 3, 7, 0.3
 FUSED_SHARE = 0.1  # an op with less than this share of its kernel's largest is free while it stays fused
-COUNTED_SHARES = (0.15, 4.0)  # of a run's time, which counters that can be trusted add up to
-HEAVY_SHARE = 0.2  # of the largest op's FLOPs
+COUNTED_SHARES = (0.15, 4.0)  # counters are trusted if their sum is between these shares of a run's time
+HEAVY_SHARE = 0.2  # an op is heavy if it has this share of the largest op's FLOPs
 HEAVY_OPS_A_KERNEL = 4  # with more, the device reports the model as one block
 SHORT_RUN_SECONDS = 5e-4  # such a run is mostly its launch, and its parts would show nothing else
 
@@ -61,7 +61,8 @@ def time_pieces(
             with suppress(PlacementError):  # the device runs these ops only together
                 seconds = time_parts(graph, ops, device, compile_stage, values, counters.run_seconds)
         kernels += [([graph.ops[op].name], taken) for op, taken in zip(ops, seconds, strict=True)]
-    absent = [([graph.ops[op].name], 0.0) for op in np.flatnonzero(~runs_here)]  # they join no other kernel
+    # An op that cannot run here gets an empty kernel, or `share_out` would give it part of its reader's time.
+    absent = [([graph.ops[op].name], 0.0) for op in np.flatnonzero(~runs_here)]
     return np.where(runs_here, share_out(graph, kernels + absent), np.inf)
 
 

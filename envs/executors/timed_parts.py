@@ -60,7 +60,8 @@ def _timed_parts(
     graph: Graph, ops: Sequence[int], work: np.ndarray, time_piece: Callable[[Piece], float]
 ) -> Iterator[tuple[int, float, int]]:
     """Each part's end, seconds and copied bytes. One that cannot run alone grows until it can."""
-    # Half by count, so that the many light ops, whose estimates are the worst, do not share one part.
+    # Parts are sized half by work and half by number of ops. By work alone, the many light ops, whose
+    # estimates are the worst, would share one part.
     reached = np.cumsum(work / work.sum() + 1 / len(ops))
     ends = _possible_ends(graph, ops)
     start = end = attempts = 0

@@ -25,14 +25,14 @@ from placement.envs.workers.outcome import attempt
 from placement.graphs.errors import InputError, PlacementError
 from placement.graphs.graph import Graph, Source
 
-MAX_SENT_BYTES = 2**26  # a larger model is loaded again by the worker
-RELEASED_BYTES = 2**24  # a smaller one stays there until the next task
+MAX_SENT_BYTES = 2**26  # a larger model is not sent: the worker loads it again from its file
+RELEASED_BYTES = 2**24  # the worker drops a larger model as soon as we do, and others at its next task
 NOT_LOADED = "the worker does not have the graph"
 RAY_RESOURCES = {"tpu": "TPU"} | dict.fromkeys(("gpu", "cuda", "tensorrt", "rocm", "migraphx"), "GPU")
 
-# Ours: what the worker should keep, by token.
+# In this process: a token for each graph and bench that is alive, and that the worker should therefore keep.
 _tokens: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
-# The worker's.
+# In the worker: what it keeps, by token.
 _graphs: dict[str, Graph] = {}
 _benches: dict[str, Bench] = {}
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from placement.envs.topology import processor_name, visible_cpus
+from placement.graphs.errors import InputError
 
 FINGERPRINT = re.compile(r"[0-9a-f]{20}")
 LARGEST_HASHED_CONSTANT = 256  # elements
@@ -33,6 +34,12 @@ class Target(NamedTuple):
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def check_fingerprint(text: str) -> None:
+    """One that was read from a file goes into file names, so it must not be a path."""
+    if not FINGERPRINT.fullmatch(text):
+        raise InputError(f"{text!r} is not a fingerprint")
 
 
 def module_text(lowered: Any, largest_constant: int | None = None) -> str:

@@ -82,7 +82,7 @@ def _entries(path: Path | None) -> Entries:
 
 
 @dataclass
-class Choice:
+class ChosenFunction:
     jitted: Any
     counter: CallCounter | None = None
 
@@ -95,27 +95,27 @@ class Chooser:
     ) -> None:
         self._tunable, self._default, self._store, self._job = tunable, default, store, job
         self._keep_data = keep_data
-        self._choices: weakref.WeakKeyDictionary[Any, Choice] = weakref.WeakKeyDictionary()
+        self._choices: weakref.WeakKeyDictionary[Any, ChosenFunction] = weakref.WeakKeyDictionary()
         self.programs = 0
 
-    def choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice:
+    def choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ChosenFunction:
         if not internals.compiles_alone():
-            return Choice(self._default)
+            return ChosenFunction(self._default)
         lowered = self._default.lower(*args, **kwargs)  # an error here is the function's own
         try:
             computation = internals.computation(lowered)
             if computation not in self._choices:
-                self._choices[computation] = Choice(self._default)
+                self._choices[computation] = ChosenFunction(self._default)
                 self._choices[computation] = self._decide(lowered, args, kwargs)
                 self.programs += 1
             return self._choices[computation]
         except Exception as error:
             self._warn("could not be looked up", error)
-            return Choice(self._default)
+            return ChosenFunction(self._default)
 
-    def _decide(self, lowered: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice:
+    def _decide(self, lowered: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ChosenFunction:
         entries = _entries(self._store)
-        choice = Choice(self._default)
+        choice = ChosenFunction(self._default)
         if not entries and not self._job:
             return choice
         program = fingerprint(lowered, self._tunable.compiler_options)
@@ -146,7 +146,7 @@ class Chooser:
 
     def _capture(self, folder: Path, program: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         try:
-            # An earlier record may lack these sizes, or the data.
+            # A record that is there may have been made without these sizes or keep_data, so it is replaced.
             if self._tunable.sizes or self._keep_data or not program_file(folder, program).exists():
                 capture = self._tunable.capture(args, kwargs)
                 if capture.save(folder, self._keep_data).variants != capture.program.variants:

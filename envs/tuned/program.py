@@ -11,12 +11,12 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-from placement.envs.tuned.identity import FINGERPRINT, fingerprint, module_text
-from placement.envs.tuned.records import from_json
+from placement.envs.tuned.identity import check_fingerprint, fingerprint, module_text
+from placement.envs.tuned.records import read_record
 from placement.envs.tuned.stablehlo import portable, with_stand_ins
 from placement.envs.tuned.store import FlagValue
 from placement.graphs.errors import InputError, import_extra
-from placement.graphs.files import check_version, naming, read_json, write_atomically
+from placement.graphs.files import naming, write_atomically
 
 VERSION = 1
 MAX_VARIANTS = 256
@@ -31,15 +31,14 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Variant:
+class SizeVariant:
     """The program at one choice of its declared sizes. `sizes` leaves out those at their default."""
 
     sizes: dict[str, int]
     fingerprint: str
 
     def __post_init__(self) -> None:
-        if not FINGERPRINT.fullmatch(self.fingerprint):  # it becomes part of file names
-            raise InputError(f"{self.fingerprint!r} is not a program's fingerprint")
+        check_fingerprint(self.fingerprint)
 
 
 @dataclass(frozen=True)
@@ -47,14 +46,14 @@ class RecordedProgram:
     name: str
     inputs: tuple[Input, ...]
     compiler_options: dict[str, FlagValue]  # the user's own, which the tuner leaves alone
-    variants: tuple[Variant, ...]  # the default first
+    variants: tuple[SizeVariant, ...]  # the default first
     has_stand_ins: bool = False  # in place of its constant arrays
 
     @property
     def fingerprint(self) -> str:
         return self.variants[0].fingerprint
 
-    def variant(self, sizes: Mapping[str, int]) -> Variant | None:
+    def variant(self, sizes: Mapping[str, int]) -> SizeVariant | None:
         return next((variant for variant in self.variants if variant.sizes == sizes), None)
 
 
@@ -87,12 +86,9 @@ def program_file(folder: Path, name: str) -> Path:
 
 def load_capture(folder: Path, name: str) -> Capture:
     path = program_file(folder, name)
-    document = read_json(path)
-    with naming(path):
-        check_version(document.get("version"), VERSION, "recorded program")
-        program = from_json(RecordedProgram, document)
-        if not program.variants or program.fingerprint != name:
-            raise InputError("it describes another program")
+    program = read_record(path, RecordedProgram, VERSION, "recorded program")
+    if not program.variants or program.fingerprint != name:
+        raise InputError(f"{path}: it describes another program")
     modules = {}
     for variant in program.variants:
         module = path.with_name(f"{variant.fingerprint}.stablehlo")
@@ -149,7 +145,7 @@ class Tunable:
         if re.search(r"custom_call @\S*python_\w*callback", text):
             raise InputError(f"{self.name} calls back into Python, so it cannot run without its job")
         inputs = _inputs(default)
-        variants = [Variant({}, fingerprint(default, self.compiler_options))]
+        variants = [SizeVariant({}, fingerprint(default, self.compiler_options))]
         modules = {variants[0].fingerprint: portable(text)}
         for sizes in self._other_sizes():
             try:
@@ -158,7 +154,7 @@ class Tunable:
                 continue
             name = fingerprint(lowered, self.compiler_options)
             if name not in modules and _inputs(lowered) == inputs:
-                variants.append(Variant(sizes, name))
+                variants.append(SizeVariant(sizes, name))
                 modules[name] = portable(module_text(lowered))
         return Capture(RecordedProgram(self.name, inputs, self.compiler_options, tuple(variants)), modules)
 

@@ -1,4 +1,8 @@
-"""Turning stored JSON into checked dataclasses."""
+"""Turning the tuner's stored JSON into checked dataclasses.
+
+msgspec can do this too, but adds 18 ms to a job's start, lets NaN through, and does not name the value or
+the flag that is wrong.
+"""
 
 import dataclasses
 import math
@@ -6,8 +10,17 @@ import typing
 from typing import Any, TypeVar
 
 from placement.graphs.errors import InputError
+from placement.graphs.files import PathLike, check_version, naming, read_json
 
 Record = TypeVar("Record")
+
+
+def read_record(path: PathLike, kind: type[Record], version: int, what: str) -> Record:
+    """A file that holds one `kind` and its format's version. `what` is its name in messages."""
+    document = read_json(path)
+    with naming(path):
+        check_version(document.get("version"), version, what)
+        return from_json(kind, document, f"the {what}")
 
 
 def from_json(kind: type[Record], value: Any, where: str = "the record") -> Record:

@@ -40,7 +40,7 @@ def portable(text: str) -> bytes:
     from jax.extend.mlir import serialize_portable_artifact
     from jaxlib.mlir.dialects import stablehlo
 
-    # Older compilers of the last weeks can read it too, and newer ones for years.
+    # In this form, a compiler that is weeks older or years newer can read the program too.
     age = stablehlo.StablehloCompatibilityRequirement.WEEK_4
     version = stablehlo.get_version_from_compatibility_requirement(age)
     return bytes(serialize_portable_artifact(text, version, True))

@@ -9,7 +9,7 @@ from typing import Literal
 
 from filelock import FileLock
 
-from placement.envs.tuned.identity import FINGERPRINT, Target, digest
+from placement.envs.tuned.identity import Target, check_fingerprint, digest
 from placement.envs.tuned.records import from_json
 from placement.graphs.errors import InputError
 from placement.graphs.files import (
@@ -84,8 +84,7 @@ class Entry:
     reason: str = ""  # why it was retired
 
     def __post_init__(self) -> None:
-        if not FINGERPRINT.fullmatch(self.program):  # it becomes part of file names
-            raise InputError(f"{self.program!r} is not a program's fingerprint")
+        check_fingerprint(self.program)
 
     @property
     def key(self) -> tuple[str, str, str]:

@@ -13,10 +13,10 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from placement.envs.tuned.identity import FINGERPRINT
-from placement.envs.tuned.records import from_json
+from placement.envs.tuned.identity import check_fingerprint
+from placement.envs.tuned.records import read_record
 from placement.graphs.errors import InputError
-from placement.graphs.files import check_version, naming, read_json, write_atomically
+from placement.graphs.files import naming, write_atomically
 
 VERSION = 1
 SAVE_EVERY_SECONDS = 30
@@ -36,8 +36,12 @@ class Use:
     seconds: float = 0.0  # calls times the median of the timed ones
 
     def __post_init__(self) -> None:
-        if not FINGERPRINT.fullmatch(self.program):  # it becomes part of file names
-            raise InputError(f"{self.program!r} is not a program's fingerprint")
+        check_fingerprint(self.program)
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    uses: list[Use]
 
 
 @dataclass
@@ -73,9 +77,9 @@ class Job:
         path = self.folder / "jobs" / f"{self._name}-{os.getpid()}.json"
         try:
             with self._saving, naming(path):
-                uses = [asdict(counter.reading()) for counter in self.counters]
+                record = JobRecord([counter.reading() for counter in self.counters])
                 path.parent.mkdir(parents=True, exist_ok=True)
-                write_atomically(path, json.dumps({"version": VERSION, "uses": uses}, indent=1) + "\n")
+                write_atomically(path, json.dumps({"version": VERSION, **asdict(record)}, indent=1) + "\n")
         except InputError as error:  # a full disk must not stop the job
             warnings.warn(f"the tuning record was not saved: {error}", stacklevel=2)
 
@@ -97,7 +101,4 @@ def save_records() -> None:
 
 
 def read_job(path: Path) -> list[Use]:
-    document = read_json(path)
-    with naming(path):
-        check_version(document.get("version"), VERSION, "job record")
-        return from_json(list[Use], document.get("uses"), '"uses"')
+    return read_record(path, JobRecord, VERSION, "job record").uses

@@ -53,20 +53,20 @@ def _check_reachable(address: str) -> None:
 
 
 @dataclass(frozen=True)
-class Node:
+class RayNode:
     id: str
     host: str
     cores: float
 
 
-def worker_slots(resources: Mapping[str, float]) -> list[Node]:
+def worker_slots(resources: Mapping[str, float]) -> list[RayNode]:
     """Each live node once for every worker that it has room for, in an order that spreads workers out."""
-    ranked: list[tuple[int, Node]] = []
+    ranked: list[tuple[int, RayNode]] = []
     for facts in _ray().nodes():
         has = facts["Resources"]
         if facts["Alive"]:
             room = min(has.get(name, 0) / amount for name, amount in {**resources, "CPU": 1}.items())
-            node = Node(facts["NodeID"], facts["NodeManagerHostname"], has.get("CPU", 0))
+            node = RayNode(facts["NodeID"], facts["NodeManagerHostname"], has.get("CPU", 0))
             ranked += [(turn, node) for turn in range(int(room))]
     if not ranked:
         raise InputError(f"no node of the Ray cluster has {dict(resources, CPU=1)}")

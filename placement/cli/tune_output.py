@@ -7,7 +7,7 @@ from placement.graphs.text import format_seconds
 
 if TYPE_CHECKING:
     from placement.tune.search import Tuning
-    from placement.tune.status import Status
+    from placement.tune.status import TuningStatus
 
 
 def show_tuning(result: "Tuning", as_text: bool) -> None:
@@ -38,7 +38,7 @@ def _percent(share: float | None) -> str:
     return "unknown" if share is None else f"{share:.0%}"
 
 
-def show_status(status: "Status") -> None:
+def show_status(status: "TuningStatus") -> None:
     say(f"time spent tuning: {format_seconds(status.seconds_spent)}")
     if status.programs:
         saved = format_seconds(status.estimated_seconds_saved)

@@ -8,15 +8,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from placement.envs.tuned.identity import FINGERPRINT, Target, digest
+from placement.envs.tuned.identity import Target, check_fingerprint, digest
 from placement.envs.tuned.program import load_capture
-from placement.envs.tuned.records import from_json
+from placement.envs.tuned.records import read_record
 from placement.envs.tuned.stablehlo import numpy_type
 from placement.envs.tuned.store import CompilerSettings, Store
 from placement.graphs.errors import InputError
-from placement.graphs.files import PathLike, check_version, naming, read_json, write_atomically
-from placement.tune.measuring import Status, Timing
-from placement.tune.workload import Workload
+from placement.graphs.files import PathLike, naming, write_atomically
+from placement.tune.measuring import Timing, TimingStatus
+from placement.tune.workload import TuningWorkload
 
 VERSION = 1
 
@@ -28,7 +28,7 @@ class Failure:
     hardware: str
     compiler: str
     settings: CompilerSettings
-    status: Status
+    status: TimingStatus
     error: str
     details: str  # the traceback, or the worker's last output
     example: str  # names the archive of its inputs; empty if they are to be made up from the shapes
@@ -36,8 +36,7 @@ class Failure:
 
     def __post_init__(self) -> None:
         for name in filter(None, (self.program, self.example)):
-            if not FINGERPRINT.fullmatch(name):  # it becomes part of file names
-                raise InputError(f"{name!r} is not a fingerprint")
+            check_fingerprint(name)
 
 
 class Failures:
@@ -46,7 +45,9 @@ class Failures:
     Only with `keep_data` does that hold the call's inputs and the program's constant arrays.
     """
 
-    def __init__(self, store: Store, workload: Workload, target: Target, keep_data: bool = False) -> None:
+    def __init__(
+        self, store: Store, workload: TuningWorkload, target: Target, keep_data: bool = False
+    ) -> None:
         self._workload, self._target, self._keep_data = workload, target, keep_data
         self._folder = store.folder / "failures" / workload.program.fingerprint
         self._example, self._lacks_data = "", False
@@ -89,16 +90,13 @@ def kept_failures(store: Store) -> list[Path]:
 
 
 def read_failure(path: PathLike) -> Failure:
-    document = read_json(path)
-    with naming(path):
-        check_version(document.get("version"), VERSION, "failure report")
-        return from_json(Failure, document, "the failure report")
+    return read_record(path, Failure, VERSION, "failure report")
 
 
-def workload_of(failure: Failure, folder: Path) -> Workload:
+def workload_of(failure: Failure, folder: Path) -> TuningWorkload:
     capture = load_capture(folder, failure.program)
     if not failure.example:
-        return Workload(capture)
+        return TuningWorkload(capture)
     path = folder / f"{failure.example}.zip"
     sizes = [math.prod(kind.shape) * numpy_type(kind.dtype).itemsize for kind in capture.program.inputs]
     with naming(path):
@@ -106,6 +104,6 @@ def workload_of(failure: Failure, folder: Path) -> Workload:
             with zipfile.ZipFile(path) as archive:
                 if [member.file_size for member in archive.infolist()] != sizes:
                     raise InputError("these are not the inputs of this program")
-                return Workload(capture, tuple(map(archive.read, archive.infolist())))
+                return TuningWorkload(capture, tuple(map(archive.read, archive.infolist())))
         except zipfile.BadZipFile as error:
             raise InputError(str(error)) from None

@@ -13,7 +13,7 @@ from placement.graphs.errors import InputError, PlacementError, some
 from placement.graphs.files import PathLike
 from placement.tune.search import Search, TuneOptions, Tuning
 from placement.tune.workers import TuningWorkers
-from placement.tune.workload import Workload
+from placement.tune.workload import TuningWorkload
 
 Warn = Callable[[str], object]
 
@@ -63,7 +63,7 @@ def tune_recorded(
         warn(f"left out what ran on {some(sorted(others))}; the workers have {workers.target.hardware!r}")
     for usage in here:
         try:
-            workload = Workload(load_capture(usage.folder, usage.first.program))
+            workload = TuningWorkload(load_capture(usage.folder, usage.first.program))
             yield Search(workers, store, workload, options, time.monotonic()).run()
         except PlacementError as error:
             yield error

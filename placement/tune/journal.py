@@ -17,7 +17,7 @@ VERSION = 1
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialRecord:
     settings: CompilerSettings
     status: str
     speedup: float  # from a short timing; 0 for a failure
@@ -34,13 +34,13 @@ class RunSummary:
     seconds: float  # what it cost beyond its trials
 
 
-_KEYS: dict[Any, str] = {Trial: "trial", RunSummary: "ending"}
+_KEYS: dict[Any, str] = {TrialRecord: "trial", RunSummary: "ending"}
 
 
 class Journal:
     def __init__(self, store: Store, path: Path) -> None:
         self._store, self._path = store, path
-        self.trials: list[Trial] = []
+        self.trials: list[TrialRecord] = []
         self.summaries: list[RunSummary] = []
         with naming(path):
             for line in path.read_bytes().splitlines() if path.exists() else []:
@@ -60,7 +60,7 @@ class Journal:
             summary.seconds for summary in self.summaries
         )
 
-    def add(self, rows: Sequence[Trial | RunSummary]) -> None:
+    def add(self, rows: Sequence[TrialRecord | RunSummary]) -> None:
         documents = [{"version": VERSION, _KEYS[type(row)]: asdict(row)} for row in rows]
         with self._store.locked(), naming(self._path):
             self._path.parent.mkdir(exist_ok=True)
@@ -82,8 +82,8 @@ class Journal:
                 with suppress(InputError):
                     self._keep(from_json(kind, document.get(key)))
 
-    def _keep(self, row: Trial | RunSummary) -> None:
-        if isinstance(row, Trial):
+    def _keep(self, row: TrialRecord | RunSummary) -> None:
+        if isinstance(row, TrialRecord):
             self.trials.append(row)
         else:
             self.summaries.append(row)

@@ -20,14 +20,14 @@ from placement.tune.inputs import from_bytes, random_inputs
 EARLY_STOP_SLOWDOWN = 3
 MATMUL_PRECISION = {"gpu": "tf32", "tpu": "bf16"}
 
-Status = Literal["ok", "wrong", "error", "crash", "timeout"]
+TimingStatus = Literal["ok", "wrong", "error", "crash", "timeout"]
 
 
 @dataclass(frozen=True)
 class Timing:
     """One candidate against the default, from one interleaved run; or why there is no figure."""
 
-    status: Status
+    status: TimingStatus
     speedup: float = 0.0
     default_seconds: float = 0.0
     tuned_seconds: float = 0.0
@@ -94,7 +94,7 @@ class _LoadedBaseline:
             return Timing("wrong", error=f"{name} differs from the default's by {found}")
         error = comparison.largest_error / comparison.tolerance
         (default,), (tuned,) = time_calls(self.default), time_calls(run)
-        if tuned > EARLY_STOP_SLOWDOWN * default:  # it may only have been interrupted
+        if tuned > EARLY_STOP_SLOWDOWN * default:  # one slow call may be an interruption, so try again
             tuned = min(tuned, *time_calls(run, least=2))
         return Timing("ok", default / tuned, default, tuned, 1, error)
 
@@ -123,7 +123,10 @@ _loaded: dict[str, _LoadedBaseline] = {}  # this worker's one program
 def measure(
     key: str, baseline: Baseline | None, executables: Sequence[bytes], seconds: float, thorough: bool
 ) -> list[Timing] | None:
-    """None asks for the baseline. Unless `thorough`, a candidate that is far too slow keeps a rough time."""
+    """The candidates' timings, or None if this worker does not have the baseline yet and was sent none.
+
+    Unless `thorough`, a candidate that is far too slow keeps its rough time.
+    """
     if key not in _loaded:
         if baseline is None:
             return None

@@ -15,7 +15,7 @@ from placement.tune.failures import Failures
 from placement.tune.journal import Journal, RunSummary
 from placement.tune.runner import TrialRunner
 from placement.tune.workers import TuningWorkers
-from placement.tune.workload import Workload
+from placement.tune.workload import TuningWorkload
 
 Action = Literal["kept", "carried", "retired", "undecided", "unchecked"]
 
@@ -57,7 +57,7 @@ def recheck(
 
 def _judge(workers: TuningWorkers, store: Store, entry: Entry, seconds: float, keep_data: bool) -> Verdict:
     deadline = time.monotonic() + seconds
-    workload = Workload(load_capture(store.folder, entry.program))
+    workload = TuningWorkload(load_capture(store.folder, entry.program))
     runner = TrialRunner(workers, workload, Failures(store, workload, workers.target, keep_data).keep)
     return confirm(runner, entry.settings, seconds, deadline)
 

@@ -12,7 +12,7 @@ from placement.graphs.errors import PlacementError
 from placement.tune import xla
 from placement.tune.measuring import Baseline, Timing, measure
 from placement.tune.workers import GROUP_SIZE, MIN_TIMEOUT, TuningWorkers, raise_worker_errors
-from placement.tune.workload import Workload
+from placement.tune.workload import TuningWorkload
 
 TIMEOUT_FACTOR = 20  # a candidate has hung once it takes this many times as long as the default
 FIRST_RUN_TIMEOUT_FACTOR = 10
@@ -31,7 +31,7 @@ class TrialRunner:
     def __init__(
         self,
         workers: TuningWorkers,
-        workload: Workload,
+        workload: TuningWorkload,
         on_failure: Callable[[CompilerSettings, Timing], object] | None = None,
     ) -> None:
         self._workers, self._workload, self._on_failure = workers, workload, on_failure
@@ -119,7 +119,7 @@ class TrialRunner:
                 timings = outcome.value
             elif len(executables) == 1:
                 timings = [_failure(outcome, "running")]
-            else:  # find out which one failed
+            else:  # time each alone, to find the one that failed
                 share = seconds / len(executables)
                 timings = [self._time([code], share, thorough, fresh)[0] for code in executables]
         remaining = iter(timings)
@@ -135,6 +135,6 @@ class TrialRunner:
             outcome = pool.run(measure, self._key, None, *task, timeout=timeout, hold=hold)
             if not outcome.ok or outcome.value is not None:
                 return outcome
-        # Loading JAX and the baseline is no part of a candidate's time.
+        # This worker must first load JAX and the baseline, so its time limit is longer.
         run = self._workers.run_in_new_process if fresh else pool.run
         return run(measure, self._key, self._baseline, *task, timeout=timeout + MIN_TIMEOUT, hold=hold)

@@ -12,13 +12,14 @@ from placement.graphs.errors import InputError, unknown
 from placement.tune import finals
 from placement.tune.confirmation import confirm
 from placement.tune.failures import Failures
-from placement.tune.journal import Journal, RunSummary, Trial
+from placement.tune.journal import Journal, RunSummary, TrialRecord
 from placement.tune.runner import TrialRunner
 from placement.tune.strategies import STRATEGIES, propose
 from placement.tune.workers import TuningWorkers
-from placement.tune.workload import Workload
+from placement.tune.workload import TuningWorkload
 
-# Shares of the time. The rest is for confirmation, and what that cannot use goes to the search too.
+# Shares of the time for one program. Confirmation gets the rest, up to SECONDS_TO_CONFIRM, and the search
+# gets whatever is then left.
 SEARCH_SHARE, FINALS_SHARE, SIMPLIFY_SHARE = 0.4, 0.12, 0.06
 MAX_SECONDS_A_STEP = 30.0
 SECONDS_TO_CONFIRM = 50.0
@@ -81,7 +82,12 @@ def usable_flags(workers: TuningWorkers, flags: Flags, extension: FlagFile) -> t
 
 class Search:
     def __init__(
-        self, workers: TuningWorkers, store: Store, workload: Workload, options: TuneOptions, started: float
+        self,
+        workers: TuningWorkers,
+        store: Store,
+        workload: TuningWorkload,
+        options: TuneOptions,
+        started: float,
     ) -> None:
         """`started` is when the time began to count, on the clock of time.monotonic."""
         self._workers, self._store, self._workload, self._options = workers, store, workload, options
@@ -93,7 +99,7 @@ class Search:
         self._flags = {name: values for name, values in flags.items() if name not in program.compiler_options}
         self._variants = [variant.sizes for variant in program.variants]
         self._space_key = Space(self._flags, self._variants).key
-        self._new_trials: list[Trial] = []
+        self._new_trials: list[TrialRecord] = []
 
     def run(self) -> Tuning:
         options = self._options
@@ -142,7 +148,7 @@ class Search:
         summaries = [summary for summary in self._journal.summaries if summary.space == self._space_key]
         if incumbent:
             return incumbent.space == self._space_key or bool(summaries)
-        # A gain that has left the store was retired or deleted, so that result no longer stands.
+        # With no entry, only a search that found nothing counts: an earlier gain was retired or deleted.
         return (
             bool(summaries) and summaries[-1].speedup == 1 and summaries[-1].budget >= self._options.seconds
         )
@@ -170,7 +176,7 @@ class Search:
             timings = runner.screen(candidates, SECONDS_A_TRIAL)
             each = (time.monotonic() - began) / len(points)
             trials = [
-                Trial(settings, timing.status, round(timing.speedup, 4), round(each, 3))
+                TrialRecord(settings, timing.status, round(timing.speedup, 4), round(each, 3))
                 for settings, timing in zip(candidates, timings, strict=True)
             ]
             self._journal.add(trials)

@@ -31,7 +31,7 @@ class SettingStatus:
 
 
 @dataclass(frozen=True)
-class Status:
+class TuningStatus:
     entries: list[Entry]
     programs: list[ProgramStatus]  # most time first
     coverage: float | None  # the share of the recorded time that has an entry now
@@ -42,7 +42,7 @@ class Status:
     failures: list[str]
 
 
-def status(store: Store, usages: Sequence[ProgramUsage]) -> Status:
+def status(store: Store, usages: Sequence[ProgramUsage]) -> TuningStatus:
     entries = store.read()
     active = {key: entry for key, entry in entries.items() if entry.status == "active"}
 
@@ -57,7 +57,7 @@ def status(store: Store, usages: Sequence[ProgramUsage]) -> Status:
 
     uses = [use for usage in usages for use in usage.uses]
     covered = list(filter(is_covered, uses))
-    return Status(
+    return TuningStatus(
         entries=list(entries.values()),
         programs=list(map(describe, usages)),
         coverage=_share(covered, uses),

@@ -16,7 +16,7 @@ from placement.graphs.files import naming
 
 
 @dataclass(frozen=True)
-class Workload:
+class TuningWorkload:
     capture: Capture
     example: tuple[bytes, ...] | None = None
 
@@ -48,7 +48,7 @@ def platform_of(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     return default if device in import_extra("jax", "jax").local_devices() else str(device.platform)
 
 
-def capture_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Workload:
+def capture_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TuningWorkload:
     jax, tunable = import_extra("jax", "jax"), _tunable(function)
     try:
         capture = tunable.capture(args, kwargs)
@@ -60,16 +60,16 @@ def capture_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     leaves = internals.read_leaves(tunable.jitted(), args, kwargs)
     inputs = capture.program.inputs
     if len(leaves) != len(inputs) or any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
-        return Workload(capture)
+        return TuningWorkload(capture)
     example = []
     for leaf, kind in zip(leaves, inputs, strict=True):
         is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
         values = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
         example.append(values.astype(numpy_type(kind.dtype)).tobytes())
-    return Workload(capture, tuple(example))
+    return TuningWorkload(capture, tuple(example))
 
 
-def capture_model(model: str, dims: Mapping[str, int]) -> Workload:
+def capture_model(model: str, dims: Mapping[str, int]) -> TuningWorkload:
     from placement.graphs.formats.programs import is_torch, load_example
 
     example = load_example(model, dims)

@@ -45,7 +45,7 @@ def test_concurrent_writers_and_a_kill_lose_nothing_and_the_lines_stay_sorted(tm
     [
         ('"version": 1', '"version": 2', "version 2 is newer"),
         ('"speedup": 1.25', '"speedup": "fast"', "line 2: \"speedup\" cannot be 'fast'"),
-        ('"program": "00', '"program": "../', "not a program's fingerprint"),
+        ('"program": "00', '"program": "../', "'../0+' is not a fingerprint"),
         ('{"name"', '<<<<<<< HEAD\n{"name"', "line 2 is not valid JSON"),
     ],
 )

@@ -7,7 +7,7 @@ from placement.envs.tuned.program import load_capture
 from placement.envs.tuned.store import CompilerSettings
 from placement.tune.runner import TrialRunner
 from placement.tune.workers import TuningWorkers
-from placement.tune.workload import Workload
+from placement.tune.workload import TuningWorkload
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "tuning-v1"
 
@@ -19,7 +19,9 @@ def test_the_files_of_version_1_still_open_and_their_programs_still_run(cli, inl
     assert (entry["settings"]["sizes"], program["calls"], status["adoption"]) == ({"rounds": 60}, 20, 1)
     assert status["seconds_spent"] > 0
     assert "wrong; output 0 differs" in cli("tune", "reproduce", *status["failures"]).out.splitlines()[-1]
-    runner = TrialRunner(TuningWorkers(), Workload(load_capture(SAMPLE / "records", program["program"])))
+    runner = TrialRunner(
+        TuningWorkers(), TuningWorkload(load_capture(SAMPLE / "records", program["program"]))
+    )
     assert runner.compare([CompilerSettings(**entry["settings"])], 0)[0].ok
 
 

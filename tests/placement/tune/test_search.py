@@ -11,7 +11,7 @@ from placement.envs.tuned.usage import save_records
 from placement.tune.journal import Journal
 from placement.tune.runner import TrialRunner
 from placement.tune.workers import TuningWorkers
-from placement.tune.workload import Workload, capture_call
+from placement.tune.workload import TuningWorkload, capture_call
 from tests.placement.tune.programs import FAST, FILE, SLOW, WRONG, X, settle, sized
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -106,13 +106,13 @@ def test_every_kind_of_argument_reaches_the_worker_as_it_was_given():
     key = np.array([0, 7], np.uint32)
     assert workload.example == tuple(x.tobytes() for x in (weights, key, mask, np.float32(0.5)))
     assert [kind.donated for kind in workload.program.inputs] == [True, False, False, False]
-    for each in (workload, Workload(workload.capture)):
+    for each in (workload, TuningWorkload(workload.capture)):
         assert TrialRunner(TuningWorkers(), each).compare([IDLE], 0)[0].ok
 
 
 def test_made_up_inputs_avoid_nan_and_a_program_of_nan_is_refused():
     logs = capture_call(lambda x, rounds=1: jnp.log(x), (X,), {}).capture
-    assert TrialRunner(TuningWorkers(), Workload(logs)).compare([IDLE], 0)[0].ok
+    assert TrialRunner(TuningWorkers(), TuningWorkload(logs)).compare([IDLE], 0)[0].ok
     with pytest.raises(pl.PlacementError, match="no finite output"):
         TrialRunner(TuningWorkers(), capture_call(jnp.log, (-1 - X,), {}))
 
