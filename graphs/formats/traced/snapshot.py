@@ -103,7 +103,7 @@ class Snapshot:
 
     def random_states(self) -> dict[str, Any]:
         """A number that Python draws while it is traced would be the same in every call."""
-        generators = [("random", random), ("numpy.random", np.random)]
+        generators: list[tuple[str, Any]] = [("random", random), ("numpy.random", np.random)]
         kinds = (random.Random, np.random.RandomState, np.random.Generator)
         generators += [(path, x) for path, x in self.objects if isinstance(x, kinds)]
         return {path: _state_of(x) for path, x in generators if not isinstance(x, random.SystemRandom)}

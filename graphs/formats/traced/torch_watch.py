@@ -151,7 +151,7 @@ class ModuleWatch:
         self._homes: dict[str, tuple[Mapping[str, Any], str]] = {}
         for path, part in snapshot.modules:
             for key, buffer in part._buffers.items():
-                if (name := read.get(id(buffer))) in state:  # a call may assign another tensor to it
+                if (name := read.get(id(buffer), "")) in state:  # a call may assign another tensor to it
                     self._homes[name] = part._buffers, key
                     snapshot.unwatched.add(f"{path}._buffers.{key}".lstrip("."))
         tensors = [(path, x) for path, x in snapshot.objects if isinstance(x, torch.Tensor)]
