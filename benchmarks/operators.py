@@ -100,10 +100,10 @@ def check_op(op, cases):
             try:
                 original = onnxruntime.InferenceSession(path)
                 plain = core.compile_model(path, "CPU", {"EXECUTION_MODE_HINT": "ACCURACY"})
-                graph = pl.load_graph(path)
-                placed = pl.compile_plan(graph, pl.Plan([pl.Stage("cpu", tuple(graph.position))]), cluster)
             except Exception:  # a runtime lacks the op, so nothing wrong can come of it
                 continue
+            graph = pl.load_graph(path)
+            placed = pl.compile_plan(graph, pl.Plan([pl.Stage("cpu", tuple(graph.position))]), cluster)
         counts["cases"] += 1
         for kind, inputs in requests(given, op):
             try:
@@ -116,7 +116,11 @@ def check_op(op, cases):
                 if not compare_outputs(dict(zip(graph.outputs, found, strict=True)), expected).matches:
                     plain_wrong.add(kind)
             with suppress(pl.PlacementError):  # a call may raise
-                if not compare_outputs(placed(inputs), expected).matches:
+                # ONNX Runtime gives 8-bit floats as their bits.
+                outputs = {
+                    x: y.view("u1") if "float8" in y.dtype.name else y for x, y in placed(inputs).items()
+                }
+                if not compare_outputs(outputs, expected).matches:
                     plan_wrong.add(f"{name.removeprefix('test_')}: {kind}")
         placed.close()
     return counts, sorted(plain_wrong), sorted(plan_wrong)

@@ -1,4 +1,4 @@
-"""The public Problem, which finds the devices and the costs that it is not given."""
+"""The cost step: from a graph and its devices to a problem, by a profile, an estimate or recorded times."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,33 +18,20 @@ from placement.graphs.formats.language.blocks import LanguageGraph
 from placement.graphs.graph import Graph
 
 
-class AutoProblem(Problem):
-    """What a placer is given.
-
-    With no `cluster`, the graph file's own devices are used, or else those of this machine. `costs` may be
-    an (ops, devices) table of seconds, with inf where a device cannot run an op. `inputs` are example arrays
-    by name: plans are measured on them, and they give the sizes of tensors that depend on the data.
-    """
-
-    def __init__(
-        self,
-        graph: Graph,
-        cluster: Cluster | None = None,
-        *,
-        costs: Costs | np.ndarray | None = None,
-        objective: str = "latency",
-        inputs: Mapping[str, Any] | None = None,
-    ) -> None:
-        check_objective(objective)
-        if inputs is not None:
-            from placement.envs.executors.values import InputChecker
-
-            graph = with_inputs(graph, InputChecker(graph)(inputs))
-        cluster = with_host(graph, default_cluster(graph) if cluster is None else cluster)
-        if costs is None:
-            find_groups(graph, cluster)  # a mistyped rule should not wait for a profile
-            costs = find_costs(graph, cluster)
-        super().__init__(graph, cluster, costs=costs, objective=objective)
+def cost_problem(
+    graph: Graph,
+    cluster: Cluster | None = None,
+    *,
+    costs: Costs | np.ndarray | None = None,
+    objective: str = "latency",
+) -> Problem:
+    """It finds the devices and the costs that it is not given. On real devices, that takes a profile."""
+    check_objective(objective)
+    cluster = with_host(graph, default_cluster(graph) if cluster is None else cluster)
+    if costs is None:
+        find_groups(graph, cluster)  # a mistyped rule should not wait for a profile
+        costs = find_costs(graph, cluster)
+    return Problem(graph, cluster, costs=costs, objective=objective)
 
 
 def default_cluster(graph: Graph) -> Cluster:
@@ -79,3 +66,27 @@ def _recorded_costs(graph: Graph, cluster: Cluster) -> Costs:
         seconds[:, host] = [op.seconds if op.host_seconds is None else op.host_seconds for op in graph.ops]
     source = "modelled" if graph.source.format == "generated" else "recorded"
     return Costs(seconds / [device.speed for device in cluster.devices], (source,) * len(cluster))
+
+
+class AutoProblem(Problem):
+    """What a placer is given. This is `pl.Problem`, which takes the cost step as it is made.
+
+    With no `cluster`, the graph file's own devices are used, or else those of this machine. `costs` may be
+    an (ops, devices) table of seconds, with inf where a device cannot run an op. `inputs` are example arrays
+    by name: plans are measured on them, and they give the sizes of tensors that depend on the data.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        cluster: Cluster | None = None,
+        *,
+        costs: Costs | np.ndarray | None = None,
+        objective: str = "latency",
+        inputs: Mapping[str, Any] | None = None,
+    ) -> None:
+        if inputs is not None:
+            from placement.envs.executors.values import InputChecker
+
+            graph = with_inputs(graph, InputChecker(graph)(inputs))
+        vars(self).update(vars(cost_problem(graph, cluster, costs=costs, objective=objective)))

@@ -106,6 +106,8 @@ def refuse_guesses(problem: Problem, plan: Plan | None = None) -> None:
     tensors = dict.fromkeys(name for row in rows for name in held[row])
     names = [cluster.names[device] for device in np.flatnonzero(at_risk[rows].any(axis=0))]
     advice = "give the largest inputs that you will serve with --inputs (in Python, `inputs=` of Problem)"
+    if graph.source.format == "torch":
+        advice = "bound each such size in the module, as with torch._check(size <= 1000)"
     raise InputError(
         f"the sizes of tensors {some(tensors, 3)} are known only in a run, so they cannot be checked "
         f"against the memory of {some(names)}; "

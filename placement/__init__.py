@@ -27,7 +27,7 @@ _HOMES = {
     "load_plan": "placement.envs.plan",
     "Problem": "placement.envs.auto_problem:AutoProblem",
     "Schedule": "placement.envs.simulator",
-    "simulate": "placement.api:simulate_plan",
+    "simulate": "placement.figures:simulate_plan",
     "evaluate": "placement.envs.simulator",
     "plan_from": "placement.envs.simulator",
     "Graph": "placement.graphs.graph",

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from placement.envs.auto_problem import AutoProblem
+from placement.envs.auto_problem import cost_problem
 from placement.envs.cluster import Cluster, Device
 from placement.envs.executors import find_backend, unsplit_plan
 from placement.envs.measure.stopwatch import Stopwatch
@@ -92,7 +92,9 @@ def _with_predictions(
 ) -> Iterator[PairCheck]:
     """From one profile of the devices that ran, taken as `place` takes it."""
     ran = {name for check in checks if check.measured_seconds for name in check.devices}
-    problem = cache(lambda: AutoProblem(graph, Cluster([device for device in devices if device.name in ran])))
+    problem = cache(
+        lambda: cost_problem(graph, Cluster([device for device in devices if device.name in ran]))
+    )
     for check in checks:
         if measured := check.measured_seconds:
             try:

@@ -12,7 +12,7 @@ import numpy as np
 
 from placement.api import place
 from placement.budget import Placer
-from placement.envs.auto_problem import AutoProblem, default_cluster
+from placement.envs.auto_problem import cost_problem, default_cluster
 from placement.envs.cluster import Cluster
 from placement.envs.cluster_file import load_cluster
 from placement.envs.data_sizes import sized_by, with_inputs
@@ -122,7 +122,7 @@ def place_model(
     executor: Any = make_executor(graph, cluster)  # before the search, in case the devices cannot run it
     if plan is None and graph.source.format == "torch":
         plan = _unsplit_if_needed(graph, cluster, executor)
-    plan = (plan or search(AutoProblem(graph, cluster), method, measure=measure)).checked(graph, cluster)
+    plan = (plan or search(cost_problem(graph, cluster), method, measure=measure)).checked(graph, cluster)
     runnable: Any = executor(plan)
     if graph.source.format == "torch":
         from placement.envs.executors.torch_calls import PlacedModule

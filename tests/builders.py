@@ -5,7 +5,7 @@ from itertools import pairwise
 import networkx as nx
 import numpy as np
 
-from placement.envs.auto_problem import AutoProblem
+from placement.envs.auto_problem import cost_problem
 from placement.envs.cluster import Cluster, Device, Link, Rule
 from placement.envs.plan import Plan, Stage
 from placement.graphs.graph import Graph, Op, Tensor
@@ -105,7 +105,7 @@ def random_problem(rng, ops, devices, *, limits=False, **fixed):
     } | fixed
     objective = settings.pop("objective")
     cluster = Cluster(specs, Link(rng.uniform(1, 4) * 1e9, 0.1 * MS), **settings)
-    return AutoProblem(graph, cluster, objective=objective)
+    return cost_problem(graph, cluster, objective=objective)
 
 
 CLUSTER_TEXT = """# two_devices(), with a limit on memory

@@ -14,7 +14,7 @@ import numpy as np
 
 from placement.envs.cluster import Cluster
 from placement.envs.executors.interface import Executor, Runnable, Values
-from placement.envs.executors.traced import Stages, TracedRunnable, check_process, pipelined
+from placement.envs.executors.traced import Stages, TracedRunnable, check_process, stream_through
 from placement.envs.plan import Plan, Stage
 from placement.graphs.formats.traced.program import TracedProgram
 from placement.graphs.formats.traced.ranges import Ranges, Shapes, resized
@@ -134,7 +134,7 @@ class RangedRunnable(TracedRunnable):
         return lambda: self._renamed(runnable, finish())
 
     def stream(self, requests: Iterable[Values]) -> Iterator[Values]:
-        return map(self, requests) if self.depth == 1 else pipelined(self._start, requests, self.depth)
+        return map(self, requests) if self.depth == 1 else stream_through(self._start, requests, self.depth)
 
     def call_model(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         inputs = self.program.signature.bind(args, kwargs)

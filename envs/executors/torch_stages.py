@@ -19,6 +19,8 @@ from placement.envs.cluster import Cluster, Device
 from placement.envs.executors.cores import check_cores, mask_of, thread_count
 from placement.envs.executors.interface import Runnable, Values
 from placement.envs.executors.runner.cores import pin
+from placement.envs.executors.runner.routes import ONE_LANE
+from placement.envs.executors.runner.scheduler import awaited_by
 from placement.envs.executors.traced import (
     Boxes,
     Call,
@@ -218,19 +220,9 @@ class TorchStages(Stages, _TorchRunnable):
         check_splittable(program)
         super().__init__(program, plan, sites)
         self._homes = [sites[stage.device] for stage in plan.stages]
-        self._awaited: list[list[int]] = []  # for each task, the earlier ones that must have ended
-        maker: dict[str, int] = {}
-        latest: dict[TorchSite, int] = {}
-        for i, (task, home) in enumerate(zip(self.tasks, self._homes, strict=True)):
-            sharing = [
-                turn
-                for other, turn in latest.items()
-                if other is home or sequential or other.cores & home.cores
-            ]
-            self._awaited.append(sorted({*sharing, *(maker[n] for n in task.piece.inputs if n in maker)}))
-            maker.update(dict.fromkeys(task.piece.outputs, i))
-            latest[home] = i
-        self._last = list(latest.values())
+        places = [ONE_LANE if sequential else {"name": x.name, "cores": x.cores} for x in self._homes]
+        self._awaited = awaited_by([task.piece for task in self.tasks], places)
+        self._last = list({home: number for number, home in enumerate(self._homes)}.values())
         self._sequential = sequential
         # Stages read the module's own memory, except on other devices.
         away = {

@@ -3,7 +3,6 @@
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,6 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from placement.envs.executors.interface import Runnable, Values
+from placement.envs.executors.runner.streams import pipelined
+from placement.envs.executors.values import our_errors
 from placement.envs.plan import Plan
 from placement.graphs.errors import InputError, PlacementError, some
 from placement.graphs.formats.traced.program import TracedPiece, TracedProgram
@@ -163,21 +164,15 @@ class Stages(TracedRunnable):
             return self.start(inputs)()
 
     def stream(self, requests: Iterable[Values]) -> Iterator[Values]:
-        return map(self, requests) if self.depth == 1 else pipelined(self.start, requests, self.depth)
+        return map(self, requests) if self.depth == 1 else stream_through(self.start, requests, self.depth)
 
 
-def pipelined(
+def stream_through(
     start: Callable[[Values], Callable[[], Values]], requests: Iterable[Values], depth: int
 ) -> Iterator[Values]:
-    running: deque[Callable[[], Values]] = deque()
-    process = os.getpid()
-    for inputs in requests:
-        running.append(start({name: _own(value) for name, value in inputs.items()}))
-        if len(running) == depth:
-            yield running.popleft()()
-    while running:
-        check_process(process)
-        yield running.popleft()()
+    owned = ({name: _own(value) for name, value in inputs.items()} for inputs in requests)
+    with our_errors():
+        yield from pipelined(start, owned, depth)
 
 
 def _own(value: Any) -> Any:

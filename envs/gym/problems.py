@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from placement.envs.auto_problem import AutoProblem
+from placement.envs.auto_problem import cost_problem
 from placement.envs.cluster import Cluster, Device, Link
 from placement.envs.gym.random_clusters import MOST_DEVICES, log_uniform, random_cluster
 from placement.envs.problem import Problem
@@ -116,7 +116,7 @@ def _draw(problems: Problems, index: int) -> Problem:
     else:
         graph = generate(variant, problems.split, index, ops)
     if problems.cluster is not None:
-        return AutoProblem(graph, problems.cluster, objective=objective)
+        return cost_problem(graph, problems.cluster, objective=objective)
 
     # Recorded profiles are noisy.
     noise = np.random.default_rng(rng.getrandbits(64))
@@ -132,7 +132,7 @@ def _draw(problems: Problems, index: int) -> Problem:
     costs = seconds[:, None] / [device.speed for device in cluster.devices]
     if regime == SEQUENTIAL or rng.random() < 0.2:
         costs = costs * _speeds_by_type(graph, len(cluster), rng, noise)
-    return AutoProblem(graph, cluster, costs=costs, objective=objective)
+    return cost_problem(graph, cluster, costs=costs, objective=objective)
 
 
 _draw_once = lru_cache(maxsize=4096)(_draw)

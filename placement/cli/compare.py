@@ -65,6 +65,9 @@ def run(args: argparse.Namespace) -> int:
         note("interrupted: only the finished runs are given")
         status = 130
     if args.csv is not None and runs:
+        if status and options.holds_data(args.csv):
+            args.csv = options.set_aside(args.csv)
+            note(f"the earlier table stays, and these runs are in {args.csv}")
         write_atomically(args.csv, to_csv(runs))
     for model, method, error in dict.fromkeys((r.model, r.method, r.error) for r in runs if r.error):
         note(f"note: {method} gave no plan for {model}: {error}")

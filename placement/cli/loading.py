@@ -31,13 +31,13 @@ def make_problem(
     costs: "Costs | None" = None,
 ) -> "Problem":
     from placement.cli.terminal import note
-    from placement.envs.auto_problem import AutoProblem
+    from placement.envs.auto_problem import cost_problem
 
     if profile is not None:
         from placement.envs.costs.file import load_profile
 
         cluster, costs = load_profile(profile, graph, cluster)
-    problem = AutoProblem(graph, cluster, costs=costs, objective=objective)
+    problem = cost_problem(graph, cluster, costs=costs, objective=objective)
     for remark in problem.notes:
         note(f"note: {remark}")
     return problem

@@ -50,8 +50,9 @@ def run(args: argparse.Namespace) -> int:
     from placement.cli.loading import load_problem, start_worker_early
 
     start_worker_early(args)
-    from placement.api import place_with, problem_behind
+    from placement.api import place_with
     from placement.envs.plan_results import DATA_SIZES
+    from placement.figures import problem_behind
 
     check_writable(args.output)
     options.check_not_input(args.output, args.model, args.cluster, args.profile, args.policy, args.inputs)

@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from placement.cli.loading import with_inputs_from
-    from placement.envs.auto_problem import AutoProblem, default_cluster
+    from placement.envs.auto_problem import cost_problem, default_cluster
     from placement.envs.cluster_file import load_cluster
     from placement.envs.costs.file import save_profile
     from placement.envs.costs.profile import profile_costs
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     graph = with_inputs_from(load_graph(args.model, dims=dict(args.dim)), args.inputs)
     cluster = cluster or default_cluster(graph)
     costs = None if graph.source.model is None else profile_costs(graph, cluster, refresh=True, thorough=True)
-    problem = AutoProblem(graph, cluster, costs=costs)
+    problem = cost_problem(graph, cluster, costs=costs)
     for remark in problem.notes:
         note(f"note: {remark}")
     if args.output is not None:

@@ -118,7 +118,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _load_problems(args: argparse.Namespace, models: list[str]) -> list["Problem"]:
-    from placement.envs.auto_problem import AutoProblem
+    from placement.envs.auto_problem import cost_problem
     from placement.envs.cluster_file import load_cluster
     from placement.graphs.load import load_graph
 
@@ -127,7 +127,7 @@ def _load_problems(args: argparse.Namespace, models: list[str]) -> list["Problem
     for model in models:
         progress.report(f"loading {model}")
         graph = load_graph(model, default_dims=dict(args.dim))
-        problems += [AutoProblem(graph, cluster, objective=args.objective) for cluster in clusters]
+        problems += [cost_problem(graph, cluster, objective=args.objective) for cluster in clusters]
     unused = [name for name, _ in args.dim if all(name not in p.graph.source.dims for p in problems)]
     if unused and models is args.models:
         raise InputError(f"no model has a symbolic dimension {unused[0]!r}")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from placement.api import place
-from placement.envs.auto_problem import AutoProblem
+from placement.envs.auto_problem import cost_problem
 from placement.envs.cluster import Cluster
 from placement.envs.plan import Plan
 from placement.envs.serving import predict
@@ -30,7 +30,7 @@ def export_language_model(
     if serving.runtime != runtime:
         options = LanguageOptions(serving.weights, None, runtime, serving.phase)
         graph = language_graph(graph.model, graph.source.dims, {}, options)
-    problem = AutoProblem(graph, cluster, objective=plan.objective)
+    problem = cost_problem(graph, cluster, objective=plan.objective)
     if SETTINGS in plan.results and serving.runtime != runtime:
         plan = place(problem)
         notes.append(

@@ -66,10 +66,11 @@ def choose_candidates(
     problem: Problem,
     plans: Sequence[Plan],
     found: Sequence[tuple[Variant, Sequence[Plan]]],
-    count: int,
+    repeats: bool,
     mixes: bool,
 ) -> Candidates:
-    """`count` of the first search's `plans`, or one less if a variant has `found` one; and any shards."""
+    """The best splits among the first search's `plans`, and among those `found` for the variants."""
+    count = SPLITS_PER_SEARCH if repeats else SPLITS_OF_ONLY_SEARCH
     splits = worth_measuring(problem, plans, keep_first=not mixes)[:count]
     sharded: list[Plan] = []
     for variant, others in found:

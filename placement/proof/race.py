@@ -38,6 +38,7 @@ class Race:
         self.ranges = ranges_in(problem.graph.source.dims)
         self.seconds: dict[Plan, float] = {}  # all on the scale of the first heat
         self.failures: dict[Plan, str] = {}
+        self.interrupted = False
         self.step = step  # for progress reports
         self.allowed = cache(lambda plan: simulate(problem, plan).feasible)  # by the hard limits
 
@@ -104,3 +105,18 @@ class Race:
             anchor, pace = next(iter(timed.items()))
             scale = self.seconds.get(anchor, pace.seconds)
             self.seconds |= {plan: scale * pace.speedup_over(other) for plan, other in timed.items()}
+
+
+def run_heats(
+    problem: Problem, reference: Reference, workload: Workload, splits: Sequence[Plan], spares: Sequence[Plan]
+) -> Race:
+    """Check and time the unsplit model, then the splits. The `spares` run only if nothing else does."""
+    race = Race(problem, reference, workload, step="proof 2 of 4, the heats")
+    try:
+        race.run(race.baselines)
+        race.run(splits)
+        if race.best() is None:
+            race.run(spares)
+    except KeyboardInterrupt:
+        race.interrupted = True
+    return race

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from placement.envs.costs.sharded import ShardedProblem
+from placement.envs.data_sizes import sized_by
 from placement.envs.executors.backends import is_accelerator
 from placement.envs.plan import Plan, Stage
 from placement.envs.problem import Problem
 from placement.graphs.errors import InputError
 from placement.graphs.formats.dims import top_of
+from placement.graphs.ops import RUN
 
 DEVICE_SETS = 2  # the most that are tried
 FINEST_SHARES = 16  # finer ones suit too few of a range's sizes
@@ -25,6 +27,8 @@ def shard_plans(problem: Problem, limit: float) -> Iterator[tuple[ShardedProblem
     named_ops = any(rule.ops or rule.pattern for rule in (*cluster.pins, *cluster.together))
     overlaps = problem.objective == "latency" and cluster.execution == "concurrent"
     if problem.graph.source.format != "onnx" or named_ops or not overlaps:
+        return
+    if problem.tables.has_memory_limit and sized_by(problem.graph, RUN):  # a shard's sizes would be guesses
         return
     from placement.graphs.rewrites.shards import batch_dim, shard_sizes
 

@@ -1,7 +1,7 @@
 """From the heats to the one plan that is returned, with its figures."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import suppress
 
 from placement.envs.measure.timer import NOISE_NOTE
 from placement.envs.plan import Plan
@@ -22,8 +22,15 @@ def choose(race: Race, exclusive: bool) -> Plan:
     """The fastest plan whose outputs match.
 
     A split must win on fresh timings, taken after it was picked. Unless the cores are `exclusive`, it must
-    also stand a busy neighbour.
+    also stand a busy neighbour. After Ctrl-C it is the leader of the heats.
     """
+    if not race.interrupted:
+        with suppress(KeyboardInterrupt):
+            return _decide(race, exclusive)
+    return _leader(race)
+
+
+def _decide(race: Race, exclusive: bool) -> Plan:
     finals = _finals(race)
     notes = _note_losses(race, finals)
     winner, finals = _settle(race, finals)
@@ -32,7 +39,7 @@ def choose(race: Race, exclusive: bool) -> Plan:
     tested = won[(len(won) - 1) // 2]  # at the middle one of the sizes
     busy = time_when_busy(race, tested)
     if race.failures.keys() & tested.timed.keys():  # a finalist failed just now, so start without it
-        return choose(race, exclusive)
+        return _decide(race, exclusive)
     if busy is not None and busy.loss > (gain := tested.gain(tested.winner)) and not exclusive:
         notes.append(
             f"{describe(tested.winner)} gains {gain:.2f}x, but takes {busy.loss:.2f}x as long as unsplit "
@@ -46,18 +53,17 @@ def choose(race: Race, exclusive: bool) -> Plan:
     return with_results(race, winner, notes, final_figures(finals, busy, tested) | corrected)
 
 
-def best_so_far(race: Race, unmeasured: Plan) -> Plan:
-    """After Ctrl-C: the leader of the heats, or `unmeasured` if there is none yet."""
+def _leader(race: Race) -> Plan:
     winner = race.best(p for p in race.seconds if race.allowed(p) and not (race.ranges and p.rewrites))
     if winner is None:
-        return replace(unmeasured, results={"interrupted": True})
+        raise KeyboardInterrupt
     baseline = race.best(race.baselines)
     figures = times(race.seconds[winner], baseline, None if baseline is None else race.seconds[baseline])
     notes = ["the result was not confirmed on fresh timings"]
     return with_results(race, winner, notes, figures | {"interrupted": True})
 
 
-def best_split(race: Race) -> Plan | None:
+def _best_split(race: Race) -> Plan | None:
     """None if it is too far behind. A range allows more, since it may win at another size."""
     unsplit = race.best(filter(race.allowed, race.baselines))
     split = race.best(plan for plan in race.seconds if plan not in race.baselines and race.allowed(plan))
@@ -80,9 +86,9 @@ def _finals(race: Race) -> list[Final]:
     race.step = "proof 3 of 4, the final"
     while race.best() is not None:  # a finalist that fails leaves the race, and the next takes its place
         if race.ranges:
-            if finals := ranges.hold_finals(race, best_split(race), _unsplit_finalists(race)):
+            if finals := ranges.hold_finals(race, _best_split(race), _unsplit_finalists(race)):
                 return finals
-        elif final := hold_final(race, best_split(race), _unsplit_finalists(race), race.workload):
+        elif final := hold_final(race, _best_split(race), _unsplit_finalists(race), race.workload):
             return [final]
     reasons = (f"{describe(plan)}: {why}" for plan, why in list(race.failures.items())[:3])
     raise PlacementError(f"no plan ran correctly. {'; '.join(reasons)}")

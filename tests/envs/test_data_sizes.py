@@ -182,3 +182,23 @@ def test_a_stored_plan_keeps_its_fingerprint(tmp_path):
     graph = pl.load_graph(save(model_of(BOUNDED["If"][0]), tmp_path))
     assert graph.tensors["y"].nbytes != graph.tensors["y"].hashed_bytes
     assert graph.fingerprint == "37fbc9c09c0cb99863db3ea471ceb2eb"
+
+
+@pytest.mark.parametrize("most", [None, 1000])
+def test_a_size_that_a_module_reads_from_its_input_needs_a_bound(most):
+    import torch
+
+    class Repeat(torch.nn.Module):
+        def forward(self, x, count):
+            torch._check((size := count.item()) >= 0)
+            if most:
+                torch._check(size <= most)
+            return torch.ones(size).sum() + x
+
+    graph = pl.trace(Repeat(), (torch.ones(1), torch.tensor(5)))
+    problem = pl.Problem(graph, pl.Cluster([pl.Device("A", memory=1e6)]))
+    if most:
+        assert pl.simulate(problem, pl.place(problem, "single")).peak_memory["A"] >= 4 * most
+    else:
+        with pytest.raises(pl.InputError, match=r"torch\._check"):
+            pl.place(problem, "single")

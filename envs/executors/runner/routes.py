@@ -5,17 +5,16 @@ import ctypes
 import os
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
-from itertools import islice
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
 from .cores import usable_cores
 from .errors import RunError
 from .inputs import Inputs
-from .scheduler import Request, Scheduler
+from .scheduler import Scheduler
 from .stage import Bounds, CompiledStage, Entry, Values
+from .streams import pipelined
 
 MAX_COMPILES_AT_ONCE = 4
 SHAPES_KEPT = 4096
@@ -106,15 +105,15 @@ class Choice(NamedTuple):
 class Runner:
     """Gives each request to the first choice that holds its sizes. Any number of threads may use it."""
 
-    def __init__(self, manifest: Entry, choices: Sequence[Choice], pipelined: bool = True) -> None:
-        """Unless it is `pipelined`, a stream runs one request at a time."""
+    def __init__(self, manifest: Entry, choices: Sequence[Choice], overlaps: bool = True) -> None:
+        """Unless it `overlaps` them, a stream runs one request at a time."""
         choices = choices[-1:] if manifest.get("stateful") else choices  # state cannot be in two copies
         self._inputs, self._choices = Inputs(manifest), choices
         self._known: dict[tuple, Route] = {}
         self._routes = list(dict.fromkeys(choice.route for choice in choices if not choice.is_spare))
         schedulers = [route.scheduler() for route in self._routes]
         # How many requests a stream keeps in flight.
-        self.depth = max((each.depth for each in schedulers if pipelined and each.width > 1), default=1)
+        self.depth = max((each.depth for each in schedulers if overlaps and each.width > 1), default=1)
 
     @property
     def stages(self) -> Sequence[CompiledStage]:
@@ -144,28 +143,13 @@ class Runner:
         """Many requests as a pipeline, with their outputs in order. It reads up to `depth` requests ahead."""
         if self.depth == 1:
             yield from map(self, requests)
-            return
-        flying: deque[Request] = deque()
-        started = map(self._start, requests)
-        try:
-            while True:
-                try:
-                    flying.extend(islice(started, self.depth - len(flying)))
-                except Exception:  # the requests before a bad one still get their outputs
-                    while flying:
-                        yield flying.popleft().result()
-                    raise
-                if not flying:
-                    return
-                yield flying.popleft().result()
-        finally:
-            for request in flying:
-                request.error = CancelledError()
+        else:
+            yield from pipelined(self._start, requests, self.depth)
 
-    def _start(self, inputs: Mapping[str, Any]) -> Request:
+    def _start(self, inputs: Mapping[str, Any]) -> Callable[[], Values]:
         values, shapes = self._inputs.arrays(inputs)
         route = self._known.get(shapes) or self._route_for(shapes)
-        return route.scheduler().start(copy.deepcopy(values))  # the caller may refill its buffers
+        return route.scheduler().start(copy.deepcopy(values)).result  # the caller may refill its buffers
 
     def reset(self) -> None:
         """Put the model's state, if it has any, back to its start."""

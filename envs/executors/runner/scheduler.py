@@ -1,14 +1,12 @@
 """Running the stages of many requests, each on the thread of its device."""
 
 import copy
-import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from queue import SimpleQueue
 from typing import Any
 
 from .cores import core_mask, pin
-from .errors import RunError
 from .inputs import numpy_dtype
 from .onnxruntime_stage import OnnxRuntimeStage, SharedStage
 from .stage import CompiledStage, Entry, StageCall, Values
@@ -23,7 +21,7 @@ def lane_key(name: str, cores: Iterable[int]) -> int | str:
 
 
 class Request:
-    __slots__ = ("calls", "error", "inbox", "is_streamed", "left", "outputs", "process", "values", "waiting")
+    __slots__ = ("calls", "error", "inbox", "is_streamed", "left", "outputs", "values", "waiting")
 
     def __init__(self, values: Values, calls: list[StageCall], waiting: list[int], is_streamed: bool) -> None:
         self.values, self.calls, self.is_streamed = values, calls, is_streamed
@@ -31,12 +29,9 @@ class Request:
         self.inbox: SimpleQueue[int | None] = SimpleQueue()  # stages for the caller's thread, then None
         self.outputs: Values = {}
         self.error: BaseException | None = None
-        self.process = os.getpid()
 
     def result(self) -> Values:
         """Of a streamed request. Wait for it once."""
-        if os.getpid() != self.process:
-            raise RunError("a stream cannot be carried over a fork; start a new one")
         self.inbox.get()
         if self.error is not None:
             raise self.error
@@ -67,8 +62,11 @@ class Scheduler:
                 stage.bind(stages)
         keys = [lane_key(device["name"], device["cores"]) for device in devices]
         self._lanes = [list(dict.fromkeys(keys)).index(key) for key in keys]
-        self._followers = _followers(stages, devices)
-        self._waiting = [sum(n in later for later in self._followers) for n in range(len(stages))]
+        awaited = awaited_by(stages, devices)
+        self._followers = [
+            [n for n, its in enumerate(awaited) if first in its] for first in range(len(stages))
+        ]
+        self._waiting = list(map(len, awaited))
         self._first = [number for number, count in enumerate(self._waiting) if not count]
         self._core_locks = _core_locks(stages, devices)
         borrowed = _borrowed(stages, outputs)
@@ -231,16 +229,15 @@ class Scheduler:
         return outputs
 
 
-def _followers(stages: Sequence[CompiledStage], devices: Sequence[Entry]) -> list[list[int]]:
-    """For each stage, those that read its outputs or are next on one of its cores."""
+def awaited_by(stages: Sequence[Any], devices: Sequence[Entry]) -> list[set[int]]:
+    """For each stage, those that make its `inputs`, and those that are last before it on its cores."""
     latest: dict[object, int] = {}
-    followers: list[list[int]] = [[] for _ in stages]
+    awaited = []
     for number, (stage, device) in enumerate(zip(stages, devices, strict=True)):
         held = device["cores"] or [("device", device["name"])]
-        for earlier in {latest[need] for need in (*stage.inputs, *held) if need in latest}:
-            followers[earlier].append(number)
+        awaited.append({latest[need] for need in (*stage.inputs, *held) if need in latest})
         latest |= dict.fromkeys((*stage.outputs, *held), number)
-    return followers
+    return awaited
 
 
 def _borrowed(stages: Sequence[CompiledStage], outputs: Iterable[str]) -> set[str]:

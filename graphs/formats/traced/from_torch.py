@@ -24,7 +24,7 @@ from placement.graphs.formats.traced.failures import describe_failure
 from placement.graphs.formats.traced.program import Names, Step, TracedProgram
 from placement.graphs.formats.traced.ranges import Ranges
 from placement.graphs.formats.traced.signature import Signature
-from placement.graphs.formats.traced.torch_flops import FlopCounter, is_random, size_of
+from placement.graphs.formats.traced.torch_flops import FlopCounter, bound_of, is_random, size_of
 from placement.graphs.formats.traced.torch_modules import (
     Original,
     as_module,
@@ -43,6 +43,7 @@ from placement.graphs.formats.traced.torch_watch import (
 )
 from placement.graphs.formats.traced.writes import argument_writers
 from placement.graphs.graph import Tensor, check_size
+from placement.graphs.ops import BOUND, GUESS, SHAPE
 
 aten = torch.ops.aten
 # A copy to another device, or another kernel, may lay a tensor out differently, and `view` would then fail.
@@ -264,10 +265,13 @@ class _Reader:
             self.program.tensors[name] = Tensor(name, 0)
             return
         static = all(isinstance(size, int) for size in value.shape)
-        self.guessed += [] if static else [name]
+        sized_by = SHAPE if static else GUESS if None in map(bound_of, value.shape) else BOUND
+        self.guessed += [name] * (sized_by == GUESS)
         nbytes = math.prod(map(size_of, value.shape)) * value.element_size()
         dtype = str(value.dtype).removeprefix("torch.")
-        self.program.tensors[name] = Tensor(name, nbytes, tuple(value.shape) if static else None, dtype)
+        self.program.tensors[name] = Tensor(
+            name, nbytes, tuple(value.shape) if static else None, dtype, sized_by=sized_by
+        )
 
 
 def _runner(

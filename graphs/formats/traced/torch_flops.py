@@ -13,11 +13,15 @@ LOOKUPS = {"embedding", "index", "index_select", "gather"}
 GUESSED_SIZE = 1024
 
 
-def size_of(size: int | torch.SymInt) -> int:
+def bound_of(size: int | torch.SymInt) -> int | None:
     if isinstance(size, int):
         return size
     upper = size.node.shape_env.bound_sympy(size.node.expr).upper
-    return int(upper) if upper.is_Integer and upper < 2**40 else GUESSED_SIZE
+    return int(upper) if upper.is_Integer and upper < 2**40 else None
+
+
+def size_of(size: int | torch.SymInt) -> int:
+    return GUESSED_SIZE if (bound := bound_of(size)) is None else bound
 
 
 def _elements(value: Any) -> list[int]:

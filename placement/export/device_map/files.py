@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from placement.envs.auto_problem import AutoProblem
+from placement.envs.auto_problem import cost_problem
 from placement.envs.cluster import Cluster
 from placement.envs.costs.estimate import estimate_costs
 from placement.envs.plan import Plan
@@ -97,9 +97,9 @@ def accelerate_names(cluster: Cluster, used: set[str]) -> dict[str, int | str]:
 
 def _problem(graph: Graph, cluster: Cluster, plan: Plan) -> tuple[Problem, list[str]]:
     try:
-        return AutoProblem(graph, cluster, objective=plan.objective), []
+        return cost_problem(graph, cluster, objective=plan.objective), []
     except InputError as error:
         if not any(device.backend for device in cluster.devices):
             raise
-        problem = AutoProblem(graph, cluster, costs=estimate_costs(graph, cluster), objective=plan.objective)
+        problem = cost_problem(graph, cluster, costs=estimate_costs(graph, cluster), objective=plan.objective)
         return problem, [f"the predictions rest on estimated costs, since profiling failed: {error}"]
