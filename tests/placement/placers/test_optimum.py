@@ -17,6 +17,7 @@ from placement.envs.simulator.timing import period_of, run_stages
 from placement.placers.bounds import lower_bound
 from placement.placers.minimum_cut import minimum_cut
 from tests.builders import MB, MS, chain, random_problem, two_devices
+from tests.conftest import ROOT
 
 CLASSICAL = ("single", "random", "heft", "cpop", "etf", "metis", "contiguous", "anneal", "auto")
 
@@ -45,9 +46,9 @@ def brute_force(problem):
     return best
 
 
-def seconds_of(problem, method):
+def seconds_of(problem, method, budget=400):
     try:
-        plan = pl.place(problem, method, budget=400)
+        plan = pl.place(problem, method, budget=budget)
     except pl.InfeasibleError:
         return math.inf
     schedule = pl.simulate(problem, plan)
@@ -73,6 +74,24 @@ def test_exact_proves_its_plan_where_the_simple_bound_is_far():
     results = pl.place(problem, "exact").results
     assert results["predicted_seconds"] > 1.02 * lower_bound(problem)
     assert results["gap"] == pytest.approx(0, abs=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_exact_out_of_time_is_no_worse_than_any_quick_method(seed):
+    problem = random_problem(np.random.default_rng(seed), 30, 3, limits=seed % 2)
+    quick = ("heft", "single", "sweep", "heft-links", "cpop", "etf", "contiguous", "metis")
+    best = min(seconds_of(problem, method, None) for method in quick)
+    assert pl.place(problem, "exact", seconds=1e-6).results["predicted_seconds"] <= best * (1 + 1e-9)
+
+
+@pytest.mark.parametrize("budget", [None, 1, 2, 5])
+def test_a_poor_plan_of_the_solver_does_not_replace_that_of_heft(monkeypatch, budget):
+    monkeypatch.setattr("placement.placers.exact.DEFAULT_WORK", 0.3)
+    cluster = pl.load_cluster(ROOT / "examples" / "clusters" / "four-gpus.toml")
+    problem = pl.Problem(pl.load_graph("family:nmt/test/0/40"), cluster)
+    results = pl.place(problem, "exact", budget=budget).results
+    assert results["predicted_seconds"] <= seconds_of(problem, "heft") * (1 + 1e-9)
+    assert results["evaluations"] <= (budget or math.inf)
 
 
 def test_exact_refuses_a_large_graph():
