@@ -162,17 +162,20 @@ class _LevelPass(nn.Module):
         by_level = inputs.split([len(level.nodes) for level in levels], dim=-2)
         state = torch.zeros_like(x).flatten(-3, -2)
         for (nodes, sources, _, padding), own, (scale, shift) in zip(levels, by_level, terms, strict=True):
-            read = torch.addcmul(shift, scale, state.index_select(-2, sources.ravel()))
+            # Edges shape what the gates read, but not what is carried on: scaled at every level, that would
+            # grow without bound in a deep graph.
+            carried = state.index_select(-2, sources.ravel())
+            read = torch.addcmul(shift, scale, carried)
             if sources.shape[2] == 1:
-                read = read.unflatten(-2, (2, -1))
+                read, carried = (part.unflatten(-2, (2, -1)) for part in (read, carried))
             else:
-                read = read.unflatten(-2, sources.shape)
+                read, carried = (part.unflatten(-2, sources.shape) for part in (read, carried))
                 attention = torch.softmax((read * self.key).sum(dim=-1, keepdim=True) + padding, dim=-2)
-                read = (attention * read).sum(dim=-2)
+                read, carried = ((attention * part).sum(dim=-2) for part in (read, carried))
             own_gates, own_part = own.unflatten(-2, (2, -1)).split([2 * width, width], dim=-1)
             read_gates, read_part = (read @ self.from_sources).split([2 * width, width], dim=-1)
             reset, keep = torch.sigmoid(own_gates + read_gates).chunk(2, dim=-1)
-            merged = torch.lerp(torch.tanh(own_part.addcmul(reset, read_part)), read, keep)
+            merged = torch.lerp(torch.tanh(own_part.addcmul(reset, read_part)), carried, keep)
             state = state.index_copy(-2, nodes, merged.flatten(-3, -2))
         return state.view_as(x)
 
