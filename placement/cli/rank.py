@@ -160,17 +160,23 @@ def _train(args: argparse.Namespace) -> None:
     from placement.rank.dataset import find_files, load_configs
 
     files = find_files(args.data, "train")
+    from placement.learn.divergence import DivergedError
     from placement.rank.evaluation import evaluate_ranker, summary, train_with_holdout
     from placement.rank.training import train_ranker
 
     scores = None
-    if args.holdout is None:
-        ranker = train_ranker(files, max_bytes=limit, **settings)
-    elif len(files) == 1:
-        ranker, row = train_with_holdout(load_configs(files[0], max_bytes=limit), args.holdout, **settings)
-        scores = summary([row])
-    else:
+    if args.holdout is not None and len(files) != 1:
         raise InputError(f"--holdout splits one graph, and {len(files)} were given")
+    try:
+        if args.holdout is None:
+            ranker = train_ranker(files, max_bytes=limit, **settings)
+        else:
+            graph = load_configs(files[0], max_bytes=limit)
+            ranker, row = train_with_holdout(graph, args.holdout, **settings)
+            scores = summary([row])
+    except DivergedError as error:  # the output may be a good ranker of an earlier run
+        error.last_good.save(checkpoint := f"{args.output}.checkpoint")
+        raise DivergedError(f"{error}. The last good weights are in {checkpoint}") from None
     ranker.save(args.output)
     if ranker.skipped:
         note(f"note: left out {some(ranker.skipped)}: no two distinct configurations differ in runtime")

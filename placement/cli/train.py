@@ -9,6 +9,7 @@ examples:
   placement place c.onnx --policy policy.safetensors -o plan.json
 
 Progress is kept in POLICY.checkpoint. After a kill or Ctrl-C, the same command resumes from it.
+A run that diverges stops, and leaves its last good weights there.
 With --keep-checkpoint, a larger --budget, --seconds or --set updates=N later extends the run.
 """
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from placement.learn.compiled import FORBIDDEN, pick_each
+from placement.learn.divergence import check_finite
 
 
 class Choices(NamedTuple):
@@ -70,5 +71,7 @@ class Sampler(NamedTuple):
             np.empty(len(rows), np.int64),
             self.rng.random(len(rows)) if uniforms is None else uniforms,
         )
-        pick_each(to_numpy(log_probs), np.array(rows, np.int64), uniforms, float(self.temperature), drawn)
+        table = to_numpy(log_probs)
+        check_finite(table.clip(FORBIDDEN), "the policy's odds")
+        pick_each(table, np.array(rows, np.int64), uniforms, float(self.temperature), drawn)
         return drawn

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from placement.graphs.errors import InputError
 from placement.learn.choices import Sampler
+from placement.learn.divergence import check_finite
 from placement.learn.encoders import ENCODERS, PooledAttributes, mlp
 from placement.learn.groupers import GROUPERS, CustomParse
 from placement.learn.heads import ACTORS, HEADS
@@ -51,7 +52,9 @@ class Network(nn.Module):
     def forward(self, instance: Instance) -> Encoding:
         inputs = self.embed[1:](self.embed[0](instance.features) + self.embed_context(instance.context))
         z = self.encoder(inputs, instance.structure)
-        return Encoding(instance, inputs, self.norm(z - z.mean(dim=0) if self.settings.centred else z))
+        z = self.norm(z - z.mean(dim=0) if self.settings.centred else z)
+        check_finite(z, "the policy's embeddings")
+        return Encoding(instance, inputs, z)
 
     def start(self, encoding: Encoding, samples: int, sampler: Sampler, sure: float) -> tuple[Context, Actor]:
         """Group the nodes for a batch of episodes, and make its actor."""

@@ -1,5 +1,6 @@
 """The learned methods as placers: each trains a fresh policy on the one problem, within the budget."""
 
+import warnings
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +13,7 @@ from placement.envs.gym.scoring import Allowance, AllowanceSpent
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
 from placement.envs.threads import one_thread
+from placement.learn.divergence import DivergedError
 from placement.learn.network import Network
 from placement.learn.policy import Policy
 from placement.learn.policy_file import PRETRAINED, load_policy
@@ -50,7 +52,12 @@ class LearnedPlacer:
         with one_thread(), closing(envs), suppress(AllowanceSpent):
             with budget.paused():  # torch loads its optimisers on first use
                 learner = Reinforce(Network(settings, budget.seed), envs, envs.columns)
-            _learn(learner, budget, best)
+            try:
+                _learn(learner, budget, best)
+            except DivergedError as error:
+                if not budget.candidates:
+                    raise
+                warnings.warn(f"training diverged, so this is its best plan so far: {error}", stacklevel=2)
         return best.plan()
 
 

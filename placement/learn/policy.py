@@ -18,6 +18,7 @@ from placement.envs.threads import one_thread
 from placement.graphs.errors import InputError, unknown
 from placement.graphs.files import PathLike
 from placement.learn.choices import Sampler, to_numpy
+from placement.learn.divergence import check_storable
 from placement.learn.heads.common import KEEP_ALL, KEEP_UNSURE
 from placement.learn.migration import upgrade
 from placement.learn.network import PARTS, Network
@@ -104,7 +105,9 @@ class Policy:
 
     def to_file(self) -> PolicyFile:
         facts = {"method": self.method, "settings": asdict(self.network.settings), "training": self.training}
-        return PolicyFile(DESIGN, facts, {k: to_numpy(v) for k, v in self.network.state_dict().items()})
+        weights = {name: to_numpy(values) for name, values in self.network.state_dict().items()}
+        check_storable(weights)
+        return PolicyFile(DESIGN, facts, weights)
 
     def save(self, path: PathLike) -> None:
         self.to_file().save(path)

@@ -10,8 +10,9 @@ from gymnasium.vector import VectorEnv
 from placement.envs.gym.construct.state import MOST_OPENINGS
 from placement.learn import credit
 from placement.learn.choices import Sampler
+from placement.learn.divergence import LastGood, check_finite
 from placement.learn.heads.common import KEEP_UNSURE
-from placement.learn.instance import Names
+from placement.learn.instance import Instance, Names
 from placement.learn.network import Network
 from placement.learn.rollout import Reader, Rollout, play
 
@@ -28,6 +29,8 @@ class Reinforce:
         self.parameters = [weights for weights in network.parameters() if weights.requires_grad]
         self.optimizer = torch.optim.Adam(self.parameters, self.settings.learning_rate, fused=True)
         self.baselines: dict[str, np.ndarray] = {}  # by problem: the moving mean of each step's return
+        self.last_good = LastGood(self.parameters)  # as they were before the latest step
+        self._latest: Instance | None = None
 
     def update(self, rng: np.random.Generator, progress: float, options: Mapping[str, Any]) -> list[Rollout]:
         """Play batches of episodes on one problem, and take one step. `progress` runs from 0 to 1."""
@@ -36,8 +39,8 @@ class Reinforce:
         # With one seed they all draw one problem, and so are each other's baseline.
         seeds: Any = [int(rng.integers(2**62))] * self.envs.num_envs
         observation, _ = self.envs.reset(seed=seeds, options=dict(options))
-        key, instance = self.read(observation)
-        encoding = self.network(instance)
+        key, self._latest = self.read(observation)
+        encoding = self.network(self._latest)
 
         rollouts = [play(self.network, encoding, self.envs, observation, Sampler(rng), KEEP_UNSURE)]
         while len(rollouts) < self.settings.episodes_in_a_row:
@@ -53,7 +56,13 @@ class Reinforce:
         self._step(torch.stack([self._loss(rollout, key, progress) for rollout in rollouts]).sum(), progress)
         return rollouts
 
+    def check_weights(self) -> None:
+        """Each update tries the weights that the one before left. This does so for the last."""
+        if self._latest is not None:
+            self.network(self._latest)
+
     def _loss(self, rollout: Rollout, key: str, progress: float) -> torch.Tensor:
+        check_finite(rollout.rewards, "the rewards")
         settings, instance, samples = self.settings, rollout.context.instance, self.envs.num_envs
         bonus = credit.geometric(settings.entropy, settings.final_entropy, progress)
         # A reward of 1 is the whole graph's time. Scaled so, it is one node's, on a graph of any size.
@@ -70,7 +79,9 @@ class Reinforce:
         self.optimizer.zero_grad()
         if loss.requires_grad:
             loss.backward()
-        torch.nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM, foreach=True)
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM, foreach=True)
+        check_finite(norm, "the gradients")
+        self.last_good.keep()
         self.optimizer.param_groups[0]["lr"] = self.settings.learning_rate * float(
             np.interp(progress, *RATE_DECAY)
         )

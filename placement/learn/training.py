@@ -24,6 +24,7 @@ from placement.graphs.loops import clock_without_compiling
 from placement.learn import arguments
 from placement.learn.checkpoint import Position, digest, load_checkpoint, save_checkpoint
 from placement.learn.curves import Curves, check_plot, plot_curves
+from placement.learn.divergence import DivergedError
 from placement.learn.placers import batch_size, share_spent
 from placement.learn.policy import Policy, stored_settings
 from placement.learn.policy_file import FORMAT, PolicyFile, read_policy_file
@@ -61,6 +62,7 @@ def train(
     Other keywords change the method's settings; `encoder`, `grouper` and `head` may be classes of your own,
     and `features` may list functions. With `measure`, rewards come from real devices. If `checkpoint` exists
     the run resumes, and ends as if it had never stopped; with a larger limit, a finished one goes on.
+    A run that diverges raises a PlacementError, whose `last_good` policy also goes to the checkpoint.
     """
     check_limits(budget, seconds, seed)
     for path in filter(None, (checkpoint, curves)):
@@ -109,7 +111,14 @@ def train(
 
         held_out = _held_out(validation)
         log = stack.enter_context(Curves(curves, tensorboard, run.at.updates))
-        run.finish(log, held_out, validate_every, save, checkpoint_seconds)
+        try:
+            run.finish(log, held_out, validate_every, save, checkpoint_seconds)
+        except DivergedError as cause:
+            error = run.fall_back(cause, checkpoint)
+            if error.last_good:
+                save()
+            network.cpu()
+            raise error from None
     if plot is not None:
         plot_curves(log.rows, plot)
     network.cpu()
@@ -133,6 +142,7 @@ class _Run:
 
     def __post_init__(self) -> None:
         self.at, self._description = Position(), arguments.describe(self.learner.envs)
+        self._before_step: Position | None = None
         names = list(dict.fromkeys(problem.graph.name for problem in self.listed))
         self._record: dict[str, Any] = {
             "seed": self.seed,
@@ -166,8 +176,11 @@ class _Run:
         saved_at = self.at.seconds
         with one_thread(), _interrupts_between_updates() as interrupted:
             while self.share_done < 1:
+                before = self.at
                 self.at, row = _update(self.learner, self.listed, self.seed, self.at, self.share_done)
-                is_last = self.share_done >= 1
+                self._before_step = before if row else self._before_step
+                if is_last := self.share_done >= 1:
+                    self.learner.check_weights()
                 if row and held_out and (self.at.updates % validate_every == 0 or is_last):
                     score = _validate(self.policy(), held_out)
                     row["validation_over_unsplit"] = self._record["validation_over_unsplit"] = score
@@ -183,6 +196,19 @@ class _Run:
                     saved_at = self.at.seconds
                 if stopping:
                     raise KeyboardInterrupt
+
+    def fall_back(self, cause: DivergedError, checkpoint: PathLike | None) -> DivergedError:
+        """Undo the latest step, and give the error to raise."""
+        if self._before_step is None:
+            return DivergedError(f"training diverged before it took a step: {cause}")
+        taken, self.at = self.at.updates, self._before_step
+        self.learner.last_good.restore()
+        error = DivergedError(
+            f"training diverged after update {taken}: {cause}. Try a lower learning_rate. The last good "
+            f"weights, after {self.at.updates} updates, are in {checkpoint or 'last_good on this error'}"
+        )
+        error.last_good = self.policy()
+        return error
 
 
 def _update(

@@ -12,6 +12,7 @@ from placement.envs.threads import one_thread
 from placement.graphs.errors import InputError
 from placement.graphs.files import PathLike, check_writable, write_atomically
 from placement.graphs.tensor_file import TensorFormat
+from placement.learn.divergence import check_storable
 from placement.rank.changes import WeightedChanges, count_changes
 from placement.rank.configs import ConfigGraph
 from placement.rank.corpus import Data, read, sources_of
@@ -110,4 +111,5 @@ class Ranker:
             "weights": self.weights,
             "own_weights": self.own_weights,
         }
+        check_storable({**arrays, "blend": [*self.weights.values(), *self.own_weights.values()]})
         FORMAT.write(path, facts, arrays)

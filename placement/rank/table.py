@@ -76,15 +76,18 @@ class OptionTable(nn.Module):
         return np.concatenate([self(self.look_up(block)).mean(0).numpy() for block in blocks])
 
 
-def fit_table(graph: ConfigGraph, settings: RankerSettings) -> OptionTable:
+def new_table(graph: ConfigGraph, settings: RankerSettings) -> OptionTable:
     count = len(graph)
     keys, uses = np.unique(option_keys(graph.configs), return_counts=True)
     varying = np.flatnonzero(uses < count)
     kept = np.sort(varying[np.argsort(-uses[varying], kind="stable")[:MAX_OPTIONS]])
     table = OptionTable(len(kept), settings.width)
     table.keys, table.usual = torch.from_numpy(keys[kept]), torch.from_numpy(uses[kept] > count / 2).float()
-    rows, targets = table.look_up(graph.configs), targets_of(graph.timed())
+    return table
 
+
+def fit_table(table: OptionTable, graph: ConfigGraph, settings: RankerSettings) -> None:
+    count, rows, targets = len(graph), table.look_up(graph.configs), targets_of(graph.timed())
     steps = settings.steps or int(np.clip(30 * math.sqrt(count), 100, 5000))
     optimiser = Optimiser(table.parameters(), steps, 2 * settings.learning_rate)
     sparsity = 4e-3 * min(1.0, 1000 / count) ** 2  # with many timings, even slight effects can be learned
@@ -93,4 +96,3 @@ def fit_table(graph: ConfigGraph, settings: RankerSettings) -> OptionTable:
         batch = torch.from_numpy(random.choice(count, min(BATCH, count), replace=False))
         optimiser.step(LOSSES[settings.loss](table(rows[batch]), targets[batch]) + sparsity * table.lasso())
         progress.report(f"training the option table: step {step + 1:,} of {steps:,}")
-    return table

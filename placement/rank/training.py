@@ -9,6 +9,7 @@ import numpy as np
 from placement.envs.threads import one_thread
 from placement.graphs import progress
 from placement.graphs.errors import InputError, unknown
+from placement.learn.divergence import DivergedError
 from placement.rank.changes import WeightedChanges
 from placement.rank.configs import ConfigGraph
 from placement.rank.corpus import Corpus, Data
@@ -17,7 +18,7 @@ from placement.rank.ranker import Ranker
 from placement.rank.ridge import fit_kernel_ridge, fit_ridge
 from placement.rank.settings import MAX_BYTES, MEMORY_BYTES, RankerSettings
 from placement.rank.stacking import choose_shares, to_weights
-from placement.rank.table import fit_table
+from placement.rank.table import fit_table, new_table
 
 STEPS_PER_VISIT = 100  # for each graph that was read from disk, so that reading does not dominate
 HELD_BACK = 5  # one graph or configuration in this many chooses the blend
@@ -34,7 +35,8 @@ def train_ranker(
 ) -> Ranker:
     """Train on graphs, files, or the train split of folders. The keywords are `RankerSettings`' fields.
 
-    No file may inflate past `max_bytes`, and about `memory_bytes` of graphs are held at once.
+    No file may inflate past `max_bytes`, and about `memory_bytes` of graphs are held at once. A run that
+    diverges raises a PlacementError, whose `last_good` is a ranker.
     """
     known = [field.name for field in fields(RankerSettings)]
     if strays := [key for key in settings if key not in known]:
@@ -46,17 +48,34 @@ def train_ranker(
         raise InputError(f"the table model learns one graph, and {len(corpus)} were given")
     if len(corpus) == 1:
         ranker.reference = corpus.graph(0).configs[0]
-    with seeded(chosen.seed), one_thread():
-        if chosen.model == "table":
-            ranker.table, ranker.own_weights = fit_table(corpus.graph(0), chosen), {"table": 1.0}
-        elif chosen.model != "default":
-            NetworkTrainer(ranker, corpus).finish()
-            ranker.weights = {"network": 1.0}
-        elif len(corpus) == 1:
-            _blend_within_a_graph(ranker, corpus)
-        else:
-            _blend_across_graphs(ranker, corpus)
+    # These stand until a blend is chosen, so the ranker can score wherever training stops.
+    if chosen.model == "table":
+        ranker.own_weights = {"table": 1.0}
+    else:
+        ranker.weights = {"network": 1.0}
+    try:
+        with seeded(chosen.seed), one_thread():
+            _fit(ranker, corpus)
+    except DivergedError as error:
+        error.last_good = ranker
+        raise
     return ranker
+
+
+def _fit(ranker: Ranker, corpus: Corpus) -> None:
+    if ranker.settings.model == "table":
+        _fit_table(ranker, corpus.graph(0))
+    elif ranker.settings.model != "default":
+        NetworkTrainer(ranker, corpus).finish()
+    elif len(corpus) == 1:
+        _blend_within_a_graph(ranker, corpus)
+    else:
+        _blend_across_graphs(ranker, corpus)
+
+
+def _fit_table(ranker: Ranker, graph: ConfigGraph) -> None:
+    ranker.table = new_table(graph, ranker.settings)
+    fit_table(ranker.table, graph, ranker.settings)
 
 
 def _blend_across_graphs(ranker: Ranker, corpus: Corpus) -> None:
@@ -100,7 +119,7 @@ def _blend_within_a_graph(ranker: Ranker, corpus: Corpus) -> None:
 def _fit_own_models(ranker: Ranker, graph: ConfigGraph) -> None:
     progress.report("fitting ridge regression")
     ranker.ridge, ranker.kernel = fit_ridge(graph), fit_kernel_ridge(graph)
-    ranker.table = fit_table(graph, ranker.settings)
+    _fit_table(ranker, graph)
 
 
 class NetworkTrainer:
