@@ -159,9 +159,9 @@ class PlacementVectorEnv(_Form, VectorEnv):
             seed = [None if seed is None else seed + row for row in range(self.num_envs)]
         if len(seed) != self.num_envs:
             raise InputError(f"give one seed, or one for each of the {self.num_envs} environments")
+        before = self._rngs or [self.np_random] * self.num_envs  # rows that were never seeded share it
         self._rngs = [
-            self._rngs[row] if one is None and self._rngs else seeding.np_random(one)[0]
-            for row, one in enumerate(seed)
+            rng if one is None else seeding.np_random(one)[0] for rng, one in zip(before, seed, strict=True)
         ]
         self.episodes.begin(np.arange(self.num_envs), self._rngs, options or {})
         return self.episodes.observe(), {}

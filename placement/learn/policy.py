@@ -48,17 +48,19 @@ class Policy:
     def __repr__(self) -> str:
         return f"<Policy: {self.method} after {self.training.get('updates')} updates>"
 
-    def _make_envs(self, problem: Problem, count: int) -> Any:
-        return make_envs(self.network.settings, problem, count, self.functions, dense=False, reward="inverse")
+    def _make_envs(self, problem: Problem, count: int, rng: np.random.Generator) -> Any:
+        """Random starts come from `rng` too. With a seed for each row, nearby seeds would share most."""
+        envs = make_envs(self.network.settings, problem, count, self.functions, dense=False, reward="inverse")
+        envs.np_random = rng
+        return envs
 
     def sample(self, problem: Problem, count: int = 32, seed: int = 0) -> Samples:
         """Play `count` episodes, each from the start."""
-        with one_thread(), closing(self._make_envs(problem, count)) as envs:
-            observation, _ = envs.reset(seed=seed)
+        rng = np.random.default_rng(seed)
+        with one_thread(), closing(self._make_envs(problem, count, rng)) as envs:
+            observation, _ = envs.reset()
             encoding = self.network(Reader(envs.columns, self.network)(observation)[1])
-            rollout = play(
-                self.network, encoding, envs, observation, Sampler(np.random.default_rng(seed)), KEEP_ALL
-            )
+            rollout = play(self.network, encoding, envs, observation, Sampler(rng), KEEP_ALL)
             return samples_of(envs, rollout)
 
     def __call__(self, problem: Problem, budget: Budget, /) -> Plan:
@@ -73,7 +75,7 @@ class Policy:
         if budget.evaluations is None and budget.seconds is None:
             limit = DEFAULT_SWEEPS if sweeps else DEFAULT_SAMPLES
         count = 1 if sweeps else int(max(1, min(settings.samples, largest_batch(len(problem.graph)), limit)))
-        envs = self._make_envs(problem, count)
+        envs = self._make_envs(problem, count, rng)
         allowance = envs.episodes.allowance = Allowance(max(limit, 1), evaluate=budget.evaluate)
         # It plays a run of sweeps from each opening with the likeliest devices, and then draws them.
         openings = envs.episodes.source.prepare(problem).openings.count if sweeps else 0
@@ -85,7 +87,7 @@ class Policy:
                 options: dict[str, Any] = {"follow": leader} if turn else {"opening": run} if sweeps else {}
                 if sweeps and is_bold:
                     options["priority"] = rng.normal(0, PRIORITY_NOISE, (2, PRIORITY_TERMS))
-                observation, _ = envs.reset(seed=None if run or turn else budget.seed, options=options)
+                observation, _ = envs.reset(options=options)
                 encoding = encoding or self.network(Reader(envs.columns, self.network)(observation)[1])
                 sampler = Sampler(rng, float(is_bold))
                 rollout = play(self.network, encoding, envs, observation, sampler, KEEP_UNSURE)

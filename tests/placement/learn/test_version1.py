@@ -14,6 +14,7 @@ from tests.conftest import ROOT
 
 SAMPLES = ROOT / "tests" / "samples"
 RELEASED = json.loads((SAMPLES / "policy-placements-v1.json").read_text())  # medians of three seeds
+BY_SEED = json.loads((SAMPLES / "policy-placements-by-seed-v1.json").read_text())  # seeds from 0
 SWEEPS = SAMPLES / "sweep-policy-v1.safetensors"
 
 
@@ -34,6 +35,23 @@ def test_a_stored_policy_places_as_well_as_it_did(name):
         for p in problems
     ]
     assert (np.array(now) / RELEASED["predicted_seconds"][name]).max() < 1.02
+
+
+@pytest.mark.parametrize("method", BY_SEED["predicted_seconds"])
+def test_the_papers_policies_give_the_plans_that_they_gave_for_each_seed(method):
+    policy = pl.load_policy(SAMPLES / f"policy-{method}-v1.safetensors")
+    for (model, cluster), then in zip(BY_SEED["problems"], BY_SEED["predicted_seconds"][method], strict=True):
+        problem = problem_of(model, cluster)
+        now = [pl.place(problem, policy, seed=seed).results["predicted_seconds"] for seed in range(len(then))]
+        assert now == pytest.approx(then, rel=1e-5)
+
+
+def test_the_reference_policy_places_inception_as_it_did(data):
+    if not (path := data.parent / "reference" / "placeto-paper-v1.safetensors").exists():
+        pytest.skip(f"no policy at {path}")
+    policy, problem = pl.load_policy(path), problem_of(data / "pipedream" / "inception_v3.txt", "four-gpus")
+    now = [pl.place(problem, policy, seed=seed).results["predicted_seconds"] for seed in range(5)]
+    assert np.median(now) == pytest.approx(336.2 * MS, rel=1e-3)
 
 
 def test_small_policies_of_both_designs_still_solve_the_diamond(tmp_path):
