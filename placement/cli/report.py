@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     from placement.envs.simulator import simulate
     from placement.graphs.formats.language.blocks import LanguageGraph
     from placement.report import page, remarks, timings, trace, verdict
-    from placement.report.timeline import Timeline
+    from placement.report.timeline import EventTimeline
 
     problem, plan = load_problem_and_plan(args)
     if isinstance(problem.graph, LanguageGraph):
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         raise InfeasibleError(f"the plan cannot run: {'; '.join(schedule.violations)}")
     timed = timings.measure(problem, plan) if args.measure else timings.stored(problem, plan)
     progress.report("drawing the report")
-    timeline = Timeline(problem, schedule)
+    timeline = EventTimeline(problem, schedule)
     # Both are drawn before either is written, so that Ctrl-C does not leave a page beside another's trace.
     drawn = [page.render(timeline, timed), *([trace.perfetto_trace(timeline)] if args.trace else [])]
     for output, content in zip(outputs, drawn, strict=True):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from placement.report.timeline import Timeline
+from placement.report.timeline import EventTimeline
 
 
 class Bottleneck(NamedTuple):
@@ -13,7 +13,7 @@ class Bottleneck(NamedTuple):
     seconds: float  # for each request
 
 
-def find_bottleneck(timeline: Timeline) -> Bottleneck:
+def find_bottleneck(timeline: EventTimeline) -> Bottleneck:
     problem, busy = timeline.problem, timeline.busy_seconds()
     if problem.tables.sequential:
         return Bottleneck("the whole plan, whose stages take turns", timeline.schedule.latency)

@@ -10,13 +10,13 @@ from placement.graphs.ops import BOUND, RUN
 from placement.graphs.text import format_bytes, printable
 from placement.report.language import summarise_language
 from placement.report.layout import lay_out
-from placement.report.timeline import Event, Timeline
+from placement.report.timeline import Event, EventTimeline
 
 # Okabe and Ito's palette, whose colours stay distinct to colour-blind readers.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#b8a800", "#7f7f7f")
 
 
-def describe_devices(timeline: Timeline) -> list[dict[str, Any]]:
+def describe_devices(timeline: EventTimeline) -> list[dict[str, Any]]:
     """Colours go to the devices in use first."""
     problem, busy = timeline.problem, timeline.busy_seconds()
     ops, stages = Counter(timeline.device_of.tolist()), Counter(stage.device for stage in timeline.stages)
@@ -55,7 +55,7 @@ def size_text(tensor: Tensor) -> str:
     return f"unknown, taken as {format_bytes(tensor.nbytes)}" if guessed else format_bytes(tensor.nbytes)
 
 
-def chart_data(timeline: Timeline, devices: list[dict[str, Any]]) -> dict[str, Any]:
+def chart_data(timeline: EventTimeline, devices: list[dict[str, Any]]) -> dict[str, Any]:
     graph, plan = timeline.problem.graph, timeline.schedule.plan
     number = {name: index for index, name in enumerate(graph.tensors)}
     return {
@@ -104,9 +104,10 @@ def _event(event: Event) -> dict[str, Any]:
     }
 
 
-def _ops(timeline: Timeline, tensor_number: dict[str, int]) -> dict[str, Any]:
+def _ops(timeline: EventTimeline, tensor_number: dict[str, int]) -> dict[str, Any]:
     graph = timeline.problem.graph
-    outputs = slice(1 if summarise_language(timeline) else None)  # a block's second is its working memory
+    # A language model's block has a second output that only stands for its working memory, so it is left out.
+    outputs = slice(1 if summarise_language(timeline) else None)
     columns, rows = lay_out(graph, timeline.device_of)
     return {
         "name": [printable(op.name) for op in graph.ops],

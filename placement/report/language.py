@@ -8,7 +8,7 @@ from placement.graphs.formats.language.blocks import LanguageGraph
 from placement.graphs.formats.language.model import Serving
 from placement.graphs.text import format_seconds
 from placement.language import fill_in_order
-from placement.report.timeline import Timeline
+from placement.report.timeline import EventTimeline
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class LanguageSummary:
 
 
 @lru_cache(maxsize=1)
-def summarise_language(timeline: Timeline) -> LanguageSummary | None:
+def summarise_language(timeline: EventTimeline) -> LanguageSummary | None:
     """None for any other kind of model."""
     problem, graph = timeline.problem, timeline.problem.graph
     if not isinstance(graph, LanguageGraph):

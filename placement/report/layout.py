@@ -13,7 +13,7 @@ def lay_out(graph: Graph, device_of: np.ndarray) -> tuple[list[int], list[int]]:
     """Each op's column, which is right of all its parents', and its row in its device's band."""
     g, devices = graph.arrays, device_of.tolist()
     taken: dict[tuple[int, int], set[int]] = defaultdict(set)
-    skips: dict[tuple[int, int], int] = {}  # from a full cell towards the next with room
+    skips: dict[tuple[int, int], int] = {}  # (device, full column) -> a later column to try
     columns: list[int] = []
     rows: list[int] = []
     for op, device in enumerate(devices):

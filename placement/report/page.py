@@ -14,14 +14,14 @@ from placement.report.bottleneck import find_bottleneck
 from placement.report.chart_data import chart_data, describe_devices, is_sized
 from placement.report.language import summarise_language
 from placement.report.remarks import remarks
-from placement.report.timeline import Timeline
+from placement.report.timeline import EventTimeline
 from placement.report.timings import Timings
 from placement.report.verdict import compare, format_rate, format_sizes, likely_range, verdict
 
 SCRIPTS = ("common.js", "charts.js", "groups.js", "graph.js", "selection.js", "tables.js", "start.js")
 
 
-def render(timeline: Timeline, timings: Timings) -> str:
+def render(timeline: EventTimeline, timings: Timings) -> str:
     problem, plan, language = timeline.problem, timeline.schedule.plan, summarise_language(timeline)
     devices = describe_devices(timeline)
     return (

@@ -4,18 +4,18 @@ from collections.abc import Iterator
 
 from placement.envs.plan_results import edits_of
 from placement.graphs.text import format_seconds
-from placement.report.timeline import Timeline
+from placement.report.timeline import EventTimeline
 from placement.report.timings import Timings
 from placement.report.verdict import compare
 
 FAR_OFF = 1.5  # measured over predicted time, or its inverse
 
 
-def remarks(timeline: Timeline, timings: Timings) -> list[str]:
+def remarks(timeline: EventTimeline, timings: Timings) -> list[str]:
     return [*_on_stored_results(timeline, timings), *_on_the_prediction(timeline, timings)]
 
 
-def _on_stored_results(timeline: Timeline, timings: Timings) -> Iterator[str]:
+def _on_stored_results(timeline: EventTimeline, timings: Timings) -> Iterator[str]:
     results, problem = timeline.schedule.plan.results, timeline.problem
     can_run = problem.cluster.is_real and problem.graph.source.model is not None
     advice = " Give `--measure` to time it." if can_run and not timings.is_fresh else ""
@@ -34,7 +34,7 @@ def _on_stored_results(timeline: Timeline, timings: Timings) -> Iterator[str]:
         yield "This plan records no check of its outputs against the model's. `placement run` makes one."
 
 
-def _on_the_prediction(timeline: Timeline, timings: Timings) -> list[str]:
+def _on_the_prediction(timeline: EventTimeline, timings: Timings) -> list[str]:
     if (
         timings.by_size
         and timeline.schedule.plan.fallbacks

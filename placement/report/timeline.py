@@ -35,7 +35,7 @@ class Crossing:
     critical: bool
 
 
-class Timeline:
+class EventTimeline:
     """Everything here is predicted."""
 
     def __init__(self, problem: Problem, schedule: Schedule) -> None:
@@ -112,7 +112,7 @@ class Timeline:
             readers = set(self.stage_of[g.readers[g.reader_ptr[index] : g.reader_ptr[index + 1]]].tolist())
             targets = sorted({self.stages[stage].device or 0 for stage in readers} - {source})
             for target in targets:
-                first = target == targets[0]  # what is paid once goes on the first row
+                first = target == targets[0]  # a cost that all targets share is listed with the first
                 if t.via_host:
                     stages = [self.stages[stage] for stage in readers if self.stages[stage].device == target]
                     copies = [(source, t.host)] * first + [(t.host, target)] * len(stages)

@@ -23,7 +23,7 @@ MEASURING_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
-class Comparison:
+class TimedPair:
     """The plan against the best single device, in a run of its own."""
 
     plan: float
@@ -42,8 +42,8 @@ class Timings:
     when: str = "Nothing was measured."
     is_fresh: bool = False  # taken for this report
     notes: tuple[str, ...] = ()
-    by_size: tuple[Comparison, ...] = ()  # across a range; `plan` is the last of them
-    busy: Comparison | None = None  # while another program used a core
+    by_size: tuple[TimedPair, ...] = ()  # across a range; `plan` is the last of them
+    busy: TimedPair | None = None  # while another program used a core
 
 
 def _is_time(value: Any) -> TypeGuard[float]:
@@ -76,16 +76,16 @@ def stored(problem: Problem, plan: Plan) -> Timings:
         _split_speedups(problem, results.get("trials")),
         "Measured in one run, when the plan was made.",
         notes=tuple(map(str, notes)),
-        by_size=tuple(filter(None, map(_comparison, sizes))),
-        busy=_comparison(results, "busy_"),
+        by_size=tuple(filter(None, map(_timed_pair, sizes))),
+        busy=_timed_pair(results, "busy_"),
     )
 
 
-def _comparison(row: Any, prefix: str = "") -> Comparison | None:
+def _timed_pair(row: Any, prefix: str = "") -> TimedPair | None:
     if not isinstance(row, dict) or not _is_time(seconds := row.get(f"{prefix}measured_seconds")):
         return None
     baseline, sizes = row.get(f"{prefix}baseline_measured_seconds"), row.get(f"{prefix}sizes")
-    return Comparison(
+    return TimedPair(
         seconds,
         baseline if _is_time(baseline) else None,
         sizes if isinstance(sizes, dict) else {},

@@ -5,10 +5,10 @@ from collections import defaultdict
 from itertools import pairwise
 from typing import Any
 
-from placement.report.timeline import Event, Timeline
+from placement.report.timeline import Event, EventTimeline
 
 
-def perfetto_trace(timeline: Timeline) -> str:
+def perfetto_trace(timeline: EventTimeline) -> str:
     """A thread for each device and link, with ops inside their stages, and counters of memory."""
     graph, cluster = timeline.problem.graph, timeline.problem.cluster
     events: list[dict[str, Any]] = []

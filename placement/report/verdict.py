@@ -15,7 +15,7 @@ from placement.graphs.text import format_seconds
 from placement.placers.bounds import lower_bound
 from placement.report.bottleneck import find_bottleneck
 from placement.report.language import summarise_language
-from placement.report.timeline import Timeline
+from placement.report.timeline import EventTimeline
 from placement.report.timings import Timings
 
 TIE = 0.02  # a smaller gain or loss is called none
@@ -36,7 +36,7 @@ class Option:
         return "this plan" if self.device is None else f"all on {self.device}"
 
 
-def compare(timeline: Timeline, timings: Timings) -> list[Option]:
+def compare(timeline: EventTimeline, timings: Timings) -> list[Option]:
     """The plan, then each device alone. The baseline is the fastest measured, or else predicted."""
     problem = original_of(timeline.problem)
     alone = {name: simulate(problem, unsplit_plan(problem.graph, name)) for name in problem.cluster.names}
@@ -51,7 +51,7 @@ def compare(timeline: Timeline, timings: Timings) -> list[Option]:
     return options
 
 
-def likely_range(timeline: Timeline, seconds: float) -> tuple[float, float] | None:
+def likely_range(timeline: EventTimeline, seconds: float) -> tuple[float, float] | None:
     """Of an estimate for the plan. A device with next to no work, such as a host's lookup, does not count."""
     busy = timeline.busy_seconds()
     return estimate_range(timeline.problem.costs, np.flatnonzero(busy > TIE * busy.sum()).tolist(), seconds)
@@ -69,13 +69,13 @@ def format_rate(period: float) -> str:
     return f"{1 / period:,.0f}" if period <= 0.01 else f"{1 / period:.3g}"
 
 
-def _amount(timeline: Timeline, seconds: float) -> str:
+def _amount(timeline: EventTimeline, seconds: float) -> str:
     if timeline.problem.objective == "throughput":
         return f"{format_rate(seconds)} requests a second"
     return format_seconds(seconds)
 
 
-def verdict(timeline: Timeline, timings: Timings) -> str:
+def verdict(timeline: EventTimeline, timings: Timings) -> str:
     if language := summarise_language(timeline):
         return language.verdict()
     if not timeline.schedule.feasible:
@@ -83,7 +83,7 @@ def verdict(timeline: Timeline, timings: Timings) -> str:
     return _over_the_range(timeline, timings) or _at_one_size(timeline, timings)
 
 
-def _over_the_range(timeline: Timeline, timings: Timings) -> str | None:
+def _over_the_range(timeline: EventTimeline, timings: Timings) -> str | None:
     """A split may win at some sizes only, and run unsplit at the top."""
     gains = [(row.baseline / row.plan, format_sizes(row.sizes)) for row in timings.by_size if row.baseline]
     if len(timeline.stages) == 1 or not gains or max(gains)[0] <= 1 + TIE:
@@ -95,7 +95,7 @@ def _over_the_range(timeline: Timeline, timings: Timings) -> str | None:
     )
 
 
-def _at_one_size(timeline: Timeline, timings: Timings) -> str:
+def _at_one_size(timeline: EventTimeline, timings: Timings) -> str:
     plan, *unsplit = compare(timeline, timings)
     best = next((option for option in unsplit if option.is_baseline), None)
     how = "measured" if plan.measured is not None and (best is None or best.measured) else "predicted"
@@ -125,7 +125,7 @@ def _at_one_size(timeline: Timeline, timings: Timings) -> str:
     return f"Do not split this way: it {result} the best single device ({figures}), because {why}."
 
 
-def _why_whole(timeline: Timeline, timings: Timings) -> str:
+def _why_whole(timeline: EventTimeline, timings: Timings) -> str:
     problem, schedule = timeline.problem, timeline.schedule
     if len(problem.cluster) == 1:
         return "there is no other device"
@@ -144,19 +144,19 @@ def _why_whole(timeline: Timeline, timings: Timings) -> str:
     )
 
 
-def _extra_work(timeline: Timeline, best: Option) -> float:
+def _extra_work(timeline: EventTimeline, best: Option) -> float:
     """How much longer the ops themselves take where the plan puts them."""
     column = timeline.problem.seconds[:, timeline.problem.cluster.index(best.device or "")]
     return float(np.sum(timeline.op_seconds - np.where(np.isfinite(column), column, timeline.op_seconds)))
 
 
-def _overhead(timeline: Timeline) -> str:
+def _overhead(timeline: EventTimeline) -> str:
     critical = np.array([stage.critical for stage in timeline.stages])[timeline.stage_of]
     seconds = max(0.0, timeline.schedule.latency - timeline.op_seconds[critical].sum())
     return f"launches and transfers add {format_seconds(seconds)} to its critical path"
 
 
-def _why_faster(timeline: Timeline, best: Option) -> str:
+def _why_faster(timeline: EventTimeline, best: Option) -> str:
     if timeline.problem.objective == "throughput":
         return f"{len(set(timeline.device_of))} devices work as a pipeline, on different requests at once"
     overlap, saved = timeline.overlap(), -_extra_work(timeline, best)
@@ -168,7 +168,7 @@ def _why_faster(timeline: Timeline, best: Option) -> str:
     return f"{cause}, while {_overhead(timeline)} (predicted)"
 
 
-def _why_not(timeline: Timeline, best: Option) -> str:
+def _why_not(timeline: EventTimeline, best: Option) -> str:
     schedule = timeline.schedule
     if best.predicted is not None and schedule.seconds * (1 + TIE) < best.predicted:
         return "the gain that the simulator predicts did not appear on the real devices"

@@ -15,7 +15,7 @@ from placement.envs.plan import Fallback
 from placement.graphs.rewrites import apply_rewrites
 from placement.graphs.text import format_bytes
 from placement.report import page, timings
-from placement.report.timeline import Timeline
+from placement.report.timeline import EventTimeline
 from placement.report.timings import Timings
 from tests.builders import MB, MS, diamond, graph_of, plan_of, two_devices
 
@@ -30,7 +30,7 @@ NO_BACKGROUND_TRAFFIC = [
 
 def timeline_of(graph, cluster, plan, **settings):
     problem = pl.Problem(graph, cluster, **settings)
-    return Timeline(problem, pl.simulate(problem, plan))
+    return EventTimeline(problem, pl.simulate(problem, plan))
 
 
 @pytest.fixture(scope="module")
@@ -161,7 +161,9 @@ def test_two_thousand_ops_are_grouped_by_name_and_each_can_be_found(opened):
     largest = graph.tensors[names[1994]]  # the last to cross, and far beyond the rows that are drawn
     tensors = {**graph.tensors, largest.name: replace(largest, nbytes=MB, copy_seconds=0.0)}
     problem = pl.Problem(pl.Graph(graph.ops, tensors.values()), two_devices())
-    tab = opened(Timeline(problem, pl.simulate(problem, pl.plan_from(problem, np.arange(2000) // 3 % 2))))
+    tab = opened(
+        EventTimeline(problem, pl.simulate(problem, pl.plan_from(problem, np.arange(2000) // 3 % 2)))
+    )
     groups = labels(tab, "graph")
     assert groups[0].startswith("encoder/layer.0to layer.2MatMul")
     assert sum(int(label.split("MatMul")[1].split()[0]) for label in groups) == 2000
@@ -241,7 +243,7 @@ def test_shards_over_a_range_with_the_error_of_their_estimates(opened, tmp_path)
     fallbacks = [Fallback("A", {"seq": (64, 256)})]
     plan = pl.Plan(stages, cluster, results=results, rewrites=rewrites, fallbacks=fallbacks)
     problem = problem_for(pl.Problem(graph, cluster), plan)
-    tab = opened(Timeline(problem, pl.simulate(problem, plan)), timings.stored(problem, plan))
+    tab = opened(EventTimeline(problem, pl.simulate(problem, plan)), timings.stored(problem, plan))
     assert "1.00x to 1.50x as fast" in tab.inner_text("#verdict") and not tab.locator(".remark").count()
     assert "seq = 8 to 256 · batch cut into 2 shards" in tab.inner_text("header")
     assert texts(tab, "#sizes tbody tr")[0] == "seq = 8 2 shards on A, B 1.00 ms 1.50 ms 1.50x"

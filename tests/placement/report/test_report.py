@@ -12,7 +12,7 @@ from placement.report.bottleneck import find_bottleneck
 from placement.report.chart_data import size_text
 from placement.report.layout import MAX_ROWS, lay_out
 from placement.report.remarks import remarks
-from placement.report.timeline import Timeline
+from placement.report.timeline import EventTimeline
 from placement.report.timings import Timings
 from placement.report.trace import perfetto_trace
 from placement.report.verdict import compare, verdict
@@ -24,7 +24,7 @@ OVERLAPPED = plan_of("A: a", "B: c", "A: b", "B: d")
 
 def timeline_of(graph, cluster, plan, **settings):
     problem = pl.Problem(graph, cluster, **settings)
-    return Timeline(problem, pl.simulate(problem, plan))
+    return EventTimeline(problem, pl.simulate(problem, plan))
 
 
 def test_the_critical_path_and_crossings_of_a_schedule_worked_by_hand():
@@ -48,7 +48,7 @@ def test_on_random_plans_the_path_has_no_gap_and_the_trace_nests(settings, seed)
     cluster = pl.Cluster([*devices, pl.Device("many", parallel=True)], pl.Link(1e9, MS), **settings)
     problem = pl.Problem(random_graph(rng, 40), cluster)
     schedule = pl.simulate(problem, pl.plan_from(problem, rng.integers(4, size=40)))
-    timeline = Timeline(problem, schedule)
+    timeline = EventTimeline(problem, schedule)
     path = timeline.critical_path
     assert [0, *(e.end for e in path)] == pytest.approx([*(e.start for e in path), schedule.latency])
     for device, name in enumerate(cluster.names):
