@@ -21,11 +21,22 @@ def load_ranker(path: PathLike) -> Ranker:
     facts, arrays = FORMAT.read(path)
     with naming(path):
         try:
-            return _assemble(facts, arrays)
+            return _assemble(_upgrade(facts, arrays), arrays)
         except InputError:
             raise
         except (ValueError, LookupError, TypeError, AttributeError, RuntimeError, ArithmeticError) as error:
             raise FORMAT.damaged(str(error).splitlines()[0]) from None
+
+
+def _upgrade(facts: dict[str, Any], arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    """The header as the current version has it."""
+    if facts["version"] > 1:
+        return facts
+    # Version 1 has a network, a table or both. It stores only the network's weight, beside the table's 1.
+    if facts["settings"]["model"] == "table":
+        return facts | {"weights": {}, "own_weights": {"table": 1.0}}
+    own = {"table": 1.0, "network": facts["network_weight"]} if "table.keys" in arrays else {}
+    return facts | {"weights": {"network": 1.0}, "own_weights": own}
 
 
 def _assemble(facts: dict[str, Any], arrays: dict[str, np.ndarray]) -> Ranker:
@@ -43,8 +54,7 @@ def _assemble(facts: dict[str, Any], arrays: dict[str, np.ndarray]) -> Ranker:
             module = _untrained(name, parts[name], settings)
             module.load_state_dict({key: torch.from_numpy(value) for key, value in parts[name].items()})
             setattr(ranker, name, module)
-    stored = _first_version_weights(facts, "table" in parts) if facts["version"] == 1 else facts
-    ranker.weights, ranker.own_weights = (_checked(stored[key], ranker) for key in ("weights", "own_weights"))
+    ranker.weights, ranker.own_weights = (_checked(facts[key], ranker) for key in ("weights", "own_weights"))
     return ranker
 
 
@@ -55,22 +65,14 @@ def _untrained(name: str, arrays: dict[str, np.ndarray], settings: RankerSetting
     node_columns = arrays["nodes.linear.weight"].shape[1]
     if name == "weighted_changes":
         return WeightedChanges(Quantities(node_columns, 1), len(arrays["columns"]))
-    from placement.rank.network import Network
+    from placement.rank.network import RankingNetwork
 
     configs = Categories if "configs.pairs" in arrays else Quantities
-    return Network(
+    return RankingNetwork(
         settings,
         Quantities(node_columns, settings.width),
         configs(arrays["configs.linear.weight"].shape[1], settings.width),
     )
-
-
-def _first_version_weights(facts: dict[str, Any], has_table: bool) -> dict[str, dict[str, float]]:
-    """Version 1 had a network, a table or both, and kept only the network's weight beside the table's 1."""
-    if facts["settings"]["model"] == "table":
-        return {"weights": {}, "own_weights": {"table": 1.0}}
-    own = {"table": 1.0, "network": facts["network_weight"]} if has_table else {}
-    return {"weights": {"network": 1.0}, "own_weights": own}
 
 
 def _checked(weights: dict[str, Any], ranker: Ranker) -> dict[str, float]:

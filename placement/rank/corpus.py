@@ -70,7 +70,8 @@ class Corpus:
             self._sources.append(graph if held <= memory_bytes else source)
         if not self._sources:
             raise InputError(f"{some(self.skipped)}: no two distinct configurations differ in runtime")
-        # Where the first configuration is not a default, the count of changes would still rank it first.
+        # Counting changes always ranks the first configuration best, which is right only if that is a good
+        # default. So the counts take part only if the runtimes rise with them.
         self.changes_matter = combine_pvalues(p_values).pvalue < RISK
         self.fits = held <= memory_bytes
         if not self.fits:

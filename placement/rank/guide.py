@@ -9,11 +9,11 @@ from placement.graphs.errors import InputError
 from placement.rank.configs import ConfigGraph
 from placement.rank.ridge import fit_kernel_ridge
 
-Choice = Mapping[str, bool | int | float | str]
+NamedValues = Mapping[str, bool | int | float | str]
 
 
 def score_settings(
-    timed: Sequence[Choice], seconds: Sequence[float], candidates: Sequence[Choice]
+    timed: Sequence[NamedValues], seconds: Sequence[float], candidates: Sequence[NamedValues]
 ) -> np.ndarray:
     """Learn from the timed choices, and score each candidate; lower is predicted faster.
 
@@ -40,7 +40,7 @@ def score_settings(
     return fit_kernel_ridge(known).score(whole)[len(timed) :]
 
 
-def _encode(choices: Sequence[Choice]) -> np.ndarray:
+def _encode(choices: Sequence[NamedValues]) -> np.ndarray:
     """A column of categories for each key. A number also gets "is above" columns, so that order counts."""
     columns: list[Sequence[int]] = [[0] * len(choices)]
     for key in sorted({key for choice in choices for key in choice}):

@@ -30,7 +30,8 @@ def ordered_pair_accuracy(scores: np.ndarray, runtimes: np.ndarray) -> float:
     by_runtime, by_score = _untied_pairs(runtimes), _untied_pairs(scores)
     if by_runtime == 0:
         return math.nan
-    # Tau gives right less wrong in O(n log n), and the ties give right plus wrong.
+    # Counting pairs one by one would take quadratic time. Kendall's tau gives the right pairs less the wrong
+    # ones (`lead`), and the ties give their sum (`decided`).
     lead = round(kendall_tau(scores, runtimes) * math.sqrt(by_runtime * by_score))
     decided = by_runtime + by_score - _untied_pairs(scores, runtimes)
     return (decided + lead) / 2 / by_runtime

@@ -17,7 +17,7 @@ from placement.rank.inputs import Categories, Quantities
 from placement.rank.segments import Segment, cut
 from placement.rank.settings import RankerSettings
 
-GAIN = 3.0  # a hinge with a margin of 1 needs scores that spread over tens
+GAIN = 3.0  # scales the scores up, since the hinge loss wants each pair of a batch to be 1 apart
 SCORING_CELLS = 2**19
 
 
@@ -79,7 +79,7 @@ def _layers(settings: RankerSettings) -> list[nn.Module]:
     return [layer(settings.width) for layer in block * (2 if settings.prunes else 3)]
 
 
-class Network(nn.Module):
+class RankingNetwork(nn.Module):
     def __init__(self, settings: RankerSettings, nodes: Quantities, configs: Quantities | Categories) -> None:
         super().__init__()
         width = settings.width

@@ -22,12 +22,12 @@ from placement.rank.settings import MAX_BYTES, RankerSettings
 from placement.rank.table import OptionTable
 
 if TYPE_CHECKING:
-    from placement.rank.network import Network
+    from placement.rank.network import RankingNetwork
 
 FORMAT = TensorFormat("ranker", key="ranker", version=2, command="placement rank train")
 TORCH_MODELS = ("network", "weighted_changes", "table")
 ARRAY_MODELS = {"ridge": Ridge, "kernel": KernelRidge}
-TILE_CHOICES = 5  # that Kaggle's file lists; for a layout graph it lists all
+TILE_CHOICES = 5  # Kaggle's file lists this many configurations of a tile graph, and all of a layout graph
 
 
 @dataclass(eq=False, repr=False)
@@ -37,13 +37,13 @@ class Ranker:
     fingerprints: list[str]  # of the graphs that it was trained on
     skipped: list[str] = field(default_factory=list)  # graphs that had nothing to teach
     weights: dict[str, float] = field(default_factory=dict)  # of the models in the score of any graph
-    network: "Network | None" = None
+    network: "RankingNetwork | None" = None
     weighted_changes: WeightedChanges | None = None
     # The rest exists after training on one graph, and serves that graph alone.
     own_weights: dict[str, float] = field(default_factory=dict)
     table: OptionTable | None = None
     ridge: Ridge | None = None
-    kernel: KernelRidge | None = None
+    kernel: KernelRidge | None = None  # stored files know it by this name
     reference: np.ndarray | None = None  # the configuration that the network compares the others with
 
     def __repr__(self) -> str:

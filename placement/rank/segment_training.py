@@ -7,7 +7,7 @@ from torch import Tensor
 from placement.rank.changes import WeightedChanges
 from placement.rank.configs import ConfigGraph
 from placement.rank.losses import LOSSES, targets_of
-from placement.rank.network import Network, batch_of
+from placement.rank.network import RankingNetwork, batch_of
 from placement.rank.segments import cut
 
 
@@ -26,7 +26,7 @@ class SegmentLoss:
     def __init__(
         self,
         graph: ConfigGraph,
-        network: Network,
+        network: RankingNetwork,
         random: np.random.Generator,
         changes: WeightedChanges | None,
     ) -> None:

@@ -20,7 +20,7 @@ MEMBERS = 4  # small networks that train side by side, and are averaged
 MAX_OPTIONS = 20_000
 BATCH = 128
 BLOCK_CELLS = 2**22
-GAIN = 3.0  # a hinge with a margin of 1 needs scores that spread over tens
+GAIN = 3.0  # scales the scores up, since the hinge loss wants each pair of a batch to be 1 apart
 
 
 def option_keys(configs: np.ndarray) -> np.ndarray:

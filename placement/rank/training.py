@@ -126,11 +126,12 @@ class NetworkTrainer:
     """Gives a ranker the models that serve any graph, and trains them on the same batches."""
 
     def __init__(self, ranker: Ranker, corpus: Corpus) -> None:
-        from placement.rank.network import Network  # PyG takes seconds to import, and the table does without
+        # PyG takes seconds to import, and the table model does without it.
+        from placement.rank.network import RankingNetwork
 
         settings, statistics = ranker.settings, corpus.statistics
         self._ranker, self._corpus = ranker, corpus
-        self._network = ranker.network = Network(settings, *statistics.layers(settings.width))
+        self._network = ranker.network = RankingNetwork(settings, *statistics.layers(settings.width))
         self.models = ["network", "changes"] if corpus.changes_matter else ["network"]
         parameters = list(self._network.parameters())
         if settings.model == "default" and corpus.changes_matter and statistics.layout_columns:

@@ -1,4 +1,4 @@
-"""The programs to time: the zoo's JAX models, and small kernels that are mapped over a batch."""
+"""The programs to time: the zoo's JAX models, and small functions that are mapped over a batch."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,11 +17,11 @@ class TimedProgram(NamedTuple):
     batch: int  # 1 if it cannot be chunked
 
 
-def _convolve(x: Array, kernel: Array, stride: int = 1, dilation: int = 1, groups: int = 1) -> Array:
+def _convolve(x: Array, filters: Array, stride: int = 1, dilation: int = 1, groups: int = 1) -> Array:
     axes = "HW"[: x.ndim - 1]
     spelling = (f"N{axes}C", f"{axes}IO", f"N{axes}C")
     steps, gaps = (stride,) * len(axes), (dilation,) * len(axes)
-    return lax.conv_general_dilated(x[None], kernel, steps, "SAME", None, gaps, spelling, groups)[0]
+    return lax.conv_general_dilated(x[None], filters, steps, "SAME", None, gaps, spelling, groups)[0]
 
 
 def _standardise(x: Array, axes: int | tuple[int, ...]) -> Array:
@@ -68,7 +68,7 @@ def _squeeze_excite(x: Array, down: Array, up: Array) -> Array:
 
 
 # name -> the function of one example, then the shapes of the batch of examples and of the weights
-_KERNELS: dict[str, tuple[Callable[..., Array], list[tuple[int, ...]]]] = {
+_FUNCTIONS: dict[str, tuple[Callable[..., Array], list[tuple[int, ...]]]] = {
     "attention": (_attention, [(32, 16, 4, 32), (128, 4, 32), (128, 4, 32)]),
     "bilinear": (
         lambda x, w, v: jnp.einsum("ti,oij,tj->to", x, w, x @ v),
@@ -98,7 +98,7 @@ _KERNELS: dict[str, tuple[Callable[..., Array], list[tuple[int, ...]]]] = {
     "stencil": (_stencil, [(32, 96, 128), (96, 128)]),
 }
 
-NAMES = (*_KERNELS, *MODELS)
+NAMES = (*_FUNCTIONS, *MODELS)
 
 
 def build(name: str) -> TimedProgram:
@@ -108,11 +108,11 @@ def build(name: str) -> TimedProgram:
         return TimedProgram(
             lambda _, *arrays: jax.tree.leaves(model(*jax.tree.unflatten(tree, arrays))), leaves, 1
         )
-    kernel, shapes = _KERNELS[name]
+    function, shapes = _FUNCTIONS[name]
 
     def run(chunk: int | None, examples: Array, *weights: Array) -> list[Array]:
         def one(example: Array) -> Array:
-            return kernel(example, *weights)
+            return function(example, *weights)
 
         return [jax.vmap(one)(examples) if chunk is None else lax.map(one, examples, batch_size=chunk)]
 

@@ -18,7 +18,7 @@ ROUNDS = 3
 TOLERANCE = 1e-3  # of an output's largest value
 
 
-class Trial(NamedTuple):
+class CompileConfig(NamedTuple):
     """What differs from the default."""
 
     layouts: Sequence[tuple[int, ...]] | None = None  # minor to major, for the arguments and then the results
@@ -26,13 +26,13 @@ class Trial(NamedTuple):
     flags: Mapping[str, Any] | None = None
 
 
-class Description(NamedTuple):
+class ProgramOutline(NamedTuple):
     graph: HloGraph
     ranks: list[int]  # of the arguments and then the results
     batch: int
 
 
-def _compile(program: TimedProgram, trial: Trial) -> Callable[[], Any]:
+def _compile(program: TimedProgram, trial: CompileConfig) -> Callable[[], Any]:
     placed: dict[str, Any] = {}
     if trial.layouts is not None:
         device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
@@ -46,18 +46,18 @@ def _compile(program: TimedProgram, trial: Trial) -> Callable[[], Any]:
 
 @lru_cache(maxsize=1)
 def _default(name: str) -> tuple[TimedProgram, Callable[[], Any]]:
-    jax.clear_caches()  # of the program before
+    jax.clear_caches()  # frees the memory of the program before
     program = build(name)
-    return program, _compile(program, Trial())
+    return program, _compile(program, CompileConfig())
 
 
-def describe(name: str) -> Description:
+def describe(name: str) -> ProgramOutline:
     program, default = _default(name)
     lowered = jax.jit(partial(program.run, None), keep_unused=True).lower(*program.arrays)
-    return Description(read_hlo(lowered), [x.ndim for x in (*program.arrays, *default())], program.batch)
+    return ProgramOutline(read_hlo(lowered), [x.ndim for x in (*program.arrays, *default())], program.batch)
 
 
-def time_trial(name: str, trial: Trial) -> tuple[float, float]:
+def time_trial(name: str, trial: CompileConfig) -> tuple[float, float]:
     """The least CPU seconds of a call, for the trial and for the default, in interleaved rounds."""
     program, default = _default(name)
     candidate = _compile(program, trial)

@@ -18,17 +18,17 @@ from placement.rank.configs import ConfigGraph
 from placement.rank.dataset import save_configs
 from placement.rank.generate.hlo import COLUMNS, MAX_RANK
 from placement.rank.generate.programs import NAMES
-from placement.rank.generate.trials import Description, Trial, describe, time_trial
+from placement.rank.generate.trials import CompileConfig, ProgramOutline, describe, time_trial
 
 FOLDERS = {"layout": "layout/cpu/random", "tile": "tile/cpu"}
-VALID_EVERY = 4  # programs; the others go to train
+VALID_EVERY = 4  # one program in this many goes to the valid split, and the others to train
 FLAGS_CHANGED = 2  # in a tile configuration, on average
 TRIAL_SECONDS = 120
 
 # CPU time on one thread hardly depends on what else the machine is doing.
 _ONE_THREAD = {"JAX_PLATFORMS": "cpu", "PJRT_NPROC": "1", "JAX_CPU_ENABLE_ASYNC_DISPATCH": "0"}
 
-Drawn = tuple[Trial, np.ndarray]  # and its row in the file
+Drawn = tuple[CompileConfig, np.ndarray]  # a configuration, and its row in the file
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,13 @@ class Written:
     spread: float  # the slowest measured time over the fastest
 
 
-def _configurable(program: Description) -> dict[int, int]:
+def _configurable(program: ProgramOutline) -> dict[int, int]:
     """Node -> its place among the arguments and results."""
     nodes = [*program.graph.parameters, *program.graph.results]
     return {node: place for place, node in enumerate(nodes) if 1 < program.ranks[place] <= MAX_RANK}
 
 
-def _draw_layout(program: Description, random: np.random.Generator | None) -> Drawn:
+def _draw_layout(program: ProgramOutline, random: np.random.Generator | None) -> Drawn:
     layouts = [tuple(reversed(range(rank))) for rank in program.ranks]
     places = _configurable(program).values()
     row = np.full((len(places), MAX_RANK), -1, np.int8)
@@ -54,11 +54,11 @@ def _draw_layout(program: Description, random: np.random.Generator | None) -> Dr
         if random is not None and random.random() < 2 / 3:
             layouts[place] = tuple(random.permutation(program.ranks[place]).tolist())
         row[slot, : program.ranks[place]] = layouts[place]
-    return Trial(layouts=layouts), row
+    return CompileConfig(layouts=layouts), row
 
 
 def _draw_tile(
-    program: Description, space: dict[str, list[Any]], random: np.random.Generator | None
+    program: ProgramOutline, space: dict[str, list[Any]], random: np.random.Generator | None
 ) -> Drawn:
     chunk, flags = program.batch, {}
     if random is not None:
@@ -67,7 +67,7 @@ def _draw_tile(
         flags = {flag: space[flag][random.integers(len(space[flag]))] for flag in changed}
     taken = [flags.get(flag) == value for flag, values in space.items() for value in values]
     row = np.array([chunk, program.batch // chunk, chunk == program.batch, *taken], np.float32)
-    return Trial(chunk=None if chunk == program.batch else chunk, flags=flags), row
+    return CompileConfig(chunk=None if chunk == program.batch else chunk, flags=flags), row
 
 
 def _distinct(

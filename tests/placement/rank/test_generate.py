@@ -34,7 +34,9 @@ def test_a_convolutions_features_and_edges():
 
 
 def test_a_layout_really_reaches_the_compiled_program():
-    call = trials._compile(programs.build("stencil"), trials.Trial(layouts=[(0, 2, 1), (1, 0), (1, 2, 0)]))
+    call = trials._compile(
+        programs.build("stencil"), trials.CompileConfig(layouts=[(0, 2, 1), (1, 0), (1, 2, 0)])
+    )
     assert call.args[0].format.layout.major_to_minor == (1, 2, 0)
     assert call()[0].format.layout.major_to_minor == (0, 2, 1)
 
