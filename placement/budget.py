@@ -11,7 +11,7 @@ import numpy as np
 
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
-from placement.envs.simulator import Schedule, Scores, plan_from, plan_to_arrays, simulate
+from placement.envs.simulator import Schedule, Scores, evaluate, plan_from, plan_to_arrays, simulate
 from placement.envs.simulator.batch import evaluate_with_stages
 from placement.graphs import progress
 from placement.graphs.errors import InputError
@@ -68,27 +68,26 @@ def check_limits(evaluations: int | None, seconds: float | None, seed: int) -> N
         raise InputError(f"the seed must be 0 or more, not {seed}")
 
 
-class Budget:
-    """Counts a search's simulator evaluations and time, and keeps its best few placements.
+class BudgetSpent(Exception):
+    """The evaluations ran out in the middle of a batch."""
 
-    A placer scores through it and stops when it is `exhausted`. With neither limit set, a placer runs its
-    own default effort. With only `evaluations` set, its result must not depend on the clock.
-    """
 
-    def __init__(
-        self, problem: Problem, evaluations: int | None = None, seconds: float | None = None, seed: int = 0
-    ) -> None:
-        check_limits(evaluations, seconds, seed)
-        self.problem = problem
-        self.evaluations = evaluations
-        self.seconds = seconds
-        self.seed = seed
+class Meter:
+    """Counts simulator evaluations and seconds against their limits, for a search or for a training run."""
+
+    def __init__(self, evaluations: int | None = None, seconds: float | None = None) -> None:
+        self.evaluations, self.seconds = evaluations, seconds
         self.spent = 0
-        self.candidates: list[Candidate] = []  # the best first
-        self.activity = "searching"
-        self.effort_spent = 0.0  # the share of its default effort that the placer has used
-        self._bound = 0.0
+        self.effort_spent = 0.0  # the share of its default effort that a placer has used
         self._started = clock_without_compiling()
+
+    def resume(self, spent: int, elapsed: float) -> None:
+        """Count on from where an earlier run stopped."""
+        self.spent, self._started = spent, clock_without_compiling() - elapsed
+
+    @property
+    def has_limit(self) -> bool:
+        return self.evaluations is not None or self.seconds is not None
 
     @property
     def elapsed(self) -> float:
@@ -107,6 +106,66 @@ class Budget:
         return self.evaluations_left == 0 or self.seconds_left == 0
 
     @property
+    def share_spent(self) -> float:
+        """From 0 to 1, of whichever ends first: the evaluations, the seconds or the default effort."""
+        by_count, by_clock = (
+            self.spent / (self.evaluations or math.inf),
+            self.elapsed / (self.seconds or math.inf),
+        )
+        return min(1.0, max(by_count, by_clock, self.effort_spent))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Loading, compiling and measuring are not search time."""
+        before = clock_without_compiling()
+        try:
+            yield
+        finally:
+            self._started += clock_without_compiling() - before
+
+    @contextmanager
+    def by_default(self, evaluations: int) -> Iterator[None]:
+        """If there is no limit, allow so many more evaluations for the time being."""
+        given = self.evaluations
+        if not self.has_limit:
+            self.evaluations = self.spent + evaluations
+        try:
+            yield
+        finally:
+            self.evaluations = given
+
+    def evaluate_within_limit(self, problem: Problem, devices: np.ndarray, orders: np.ndarray) -> Scores:
+        """For environments, which know of no limit: score what it allows, and raise if that is not all."""
+        count = int(min(len(devices), self.evaluations_left))
+        if count:
+            scores = self._evaluate(problem, devices[:count], orders[:count])
+        if count < len(devices):
+            raise BudgetSpent
+        return scores
+
+    def _evaluate(self, problem: Problem, devices: np.ndarray, orders: np.ndarray) -> Scores:
+        self.spent += len(devices)
+        return evaluate(problem, devices, orders, threads=1)
+
+
+class Budget(Meter):
+    """The meter of a search on one problem. It also keeps the best few placements.
+
+    A placer scores through it and stops when it is `exhausted`. With neither limit set, a placer runs its
+    own default effort. With only `evaluations` set, its result must not depend on the clock.
+    """
+
+    def __init__(
+        self, problem: Problem, evaluations: int | None = None, seconds: float | None = None, seed: int = 0
+    ) -> None:
+        check_limits(evaluations, seconds, seed)
+        super().__init__(evaluations, seconds)
+        self.problem, self.seed = problem, seed
+        self.candidates: list[Candidate] = []  # the best first
+        self.activity = "searching"
+        self._bound = 0.0
+
+    @property
     def solved(self) -> bool:
         """Whether the best plan meets the bound, and so is optimal."""
         best = self.candidates[0] if self.candidates else None
@@ -121,14 +180,8 @@ class Budget:
     def bound(self, seconds: float) -> None:
         self._bound = seconds
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Loading, compiling and measuring are not search time."""
-        before = clock_without_compiling()
-        try:
-            yield
-        finally:
-            self._started += clock_without_compiling() - before
+    def _evaluate(self, problem: Problem, devices: np.ndarray, orders: np.ndarray) -> Scores:
+        return self.evaluate(devices, orders)
 
     def evaluate(self, devices: np.ndarray, orders: np.ndarray | None = None) -> Scores:
         """Score a batch of placements, as `placement.evaluate` does, and count each."""
@@ -172,11 +225,7 @@ class Budget:
         found = "nothing fits yet"
         if self.candidates and self.candidates[0].feasible:
             found = f"best {format_seconds(self.candidates[0].seconds)} predicted"
-        by_count, by_clock = (
-            self.spent / (self.evaluations or math.inf),
-            self.elapsed / (self.seconds or math.inf),
-        )
-        share = min(1.0, max(by_count, by_clock, self.effort_spent))
+        share = self.share_spent
         done = f"{share:.0%}, " if share else ""
         progress.report(f"{self.activity}: {done}{self.spent:,} evaluations, {found}")
 

@@ -15,8 +15,8 @@ from gymnasium.vector.utils import batch_space
 
 from placement.envs.gym.episodes import Episodes
 from placement.envs.gym.options import EnvOptions
-from placement.envs.gym.scoring import Trial
-from placement.envs.gym.source import Prepared, Source
+from placement.envs.gym.scoring import ScoredPlacement
+from placement.envs.gym.source import Prepared, ProblemsLike
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
 from placement.envs.simulator import plan_from
@@ -25,7 +25,7 @@ from placement.graphs.errors import InputError, PlacementError
 FIRST = np.zeros(1, np.int64)
 
 
-class Description(NamedTuple):
+class EnvDescription(NamedTuple):
     """What a trainer needs to know of an environment, besides its observations and rewards."""
 
     id: str
@@ -47,10 +47,10 @@ class _Form:
             raise PlacementError("no problem has been drawn yet; call reset()")
         return self.episodes.source.prepare(self.episodes.source.problems[0])
 
-    def _trial(self, row: int = 0) -> Trial:
-        if (trial := self.episodes.trials[row]) is None:
+    def _scored(self, row: int = 0) -> ScoredPlacement:
+        if (placed := self.episodes.scored[row]) is None:
             raise PlacementError("nothing has been placed yet")
-        return trial
+        return placed
 
     @property
     def problem(self) -> Problem:
@@ -67,18 +67,18 @@ class _Form:
         return self.episodes.columns
 
     @property
-    def description(self) -> Description:
+    def description(self) -> EnvDescription:
         episodes = self.episodes
-        # With no functions in it, it can cross from another process.
+        # The user's functions are left out, since it may have to be pickled in another process.
         options = replace(episodes.options, measure=bool(episodes.options.measure), features=None)
-        return Description(episodes.id, options, episodes.columns, episodes.source.name)
+        return EnvDescription(episodes.id, options, episodes.columns, episodes.source.name)
 
     def placement(self, row: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """The devices and the order that were scored last, as `pl.evaluate` takes them."""
-        return self._trial(row).devices.copy(), self._trial(row).order.copy()
+        return self._scored(row).devices.copy(), self._scored(row).order.copy()
 
     def plan(self, row: int = 0) -> Plan:
-        """Their plan."""
+        """The plan of the placement that was scored last."""
         return plan_from(self._prepared(row).problem, *self.placement(row))
 
     def _checked(self, actions: Any, space: spaces.Space, *count: int) -> np.ndarray:
@@ -91,13 +91,13 @@ class _Form:
 
 
 class PlacementEnv(_Form, gymnasium.Env[Any, Any]):
-    def __init__(self, problem: Source = None, *, render_mode: None = None, **options: Any) -> None:
+    def __init__(self, problem: ProblemsLike = None, *, render_mode: None = None, **options: Any) -> None:
         self.episodes = self.kind(1, problem, options)
         self.action_space = self.episodes.action_space()
         self.observation_space = self.episodes.observation_space()
 
     def action_masks(self) -> np.ndarray:
-        """The observation's mask, flat and as booleans."""
+        """The observation's mask, flat and as booleans, as sb3-contrib's MaskablePPO asks for it."""
         return self.episodes.state()["action_mask"][0].astype(np.bool_).ravel()
 
     def _observe(self) -> Any:
@@ -126,7 +126,7 @@ class PlacementVectorEnv(_Form, VectorEnv):
     """Rows that are given the same seed draw the same problem. A finished one resets at its next step."""
 
     def __init__(
-        self, num_envs: int = 1, problem: Source = None, *, render_mode: None = None, **options: Any
+        self, num_envs: int = 1, problem: ProblemsLike = None, *, render_mode: None = None, **options: Any
     ) -> None:
         if num_envs < 1:
             raise InputError(f"num_envs must be 1 or more, not {num_envs}")
@@ -176,20 +176,15 @@ class PlacementVectorEnv(_Form, VectorEnv):
             rewards[live] = episodes.step(live, actions[live])
         if len(over):
             episodes.begin(over, [self._rngs[row] for row in over], {})
-        return (
-            episodes.observe(),
-            rewards,
-            episodes.done.copy(),
-            np.zeros(self.num_envs, np.bool_),
-            self.infos(),
-        )
+        return self._outcome(rewards)
 
-    def infos(self) -> dict[str, Any]:
-        """Those of the episodes that have just finished."""
+    def _outcome(self, rewards: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        """What `step` returns. Only the episodes that have just finished have an info."""
+        episodes = self.episodes
         infos: dict[str, Any] = {}
-        for row in np.flatnonzero(self.episodes.done).tolist():
-            self._add_info(infos, self.episodes.info(row), row)
-        return infos
+        for row in np.flatnonzero(episodes.done).tolist():
+            self._add_info(infos, episodes.info(row), row)
+        return episodes.observe(), rewards, episodes.done.copy(), np.zeros(self.num_envs, np.bool_), infos
 
     def close_extras(self, **_: Any) -> None:
         if hasattr(self, "episodes"):  # Gymnasium also closes one whose arguments were refused

@@ -1,7 +1,8 @@
 """A batch of episodes: the state, the legal actions and the reward, behind both forms of an environment."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,15 +11,20 @@ from gymnasium import spaces
 from placement.envs.gym.nodes import TINY_SECONDS
 from placement.envs.gym.observation import box, flatten
 from placement.envs.gym.options import EnvOptions
-from placement.envs.gym.scoring import Allowance, Measurer, Trial, longest_path_first
-from placement.envs.gym.source import Prepared, ProblemSource, Source
+from placement.envs.gym.scoring import Measurer, ScoredPlacement, longest_path_first
+from placement.envs.gym.source import Prepared, ProblemsLike, ProblemSource
+from placement.envs.problem import Problem
+from placement.envs.simulator import Scores, evaluate
 from placement.graphs.errors import InputError, unknown
 
 SHARED = ("devices", "links", "problem")
 
 
 class Episodes(ABC):
-    """Each row has a problem of its own."""
+    """Each row has a problem of its own. A subclass gives the actions and the state.
+
+    The reward is the same for all: `step` pays the change in a plan's value, which `score` works out.
+    """
 
     id: ClassVar[str]
     defaults: ClassVar[EnvOptions] = EnvOptions()
@@ -26,16 +32,17 @@ class Episodes(ABC):
     reset_options: ClassVar[tuple[str, ...]] = ("problem",)
     step_columns: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
-    def __init__(self, count: int, source: Source, options: Mapping[str, Any]) -> None:
+    def __init__(self, count: int, source: ProblemsLike, options: Mapping[str, Any]) -> None:
         self.count, self.options = count, self.defaults.changed(options)
         if self.options.order == "sweep" and self.defaults.order != "sweep":
             raise InputError("only Construct-v0 has the order 'sweep'")
         self.source = ProblemSource(source, self.options, self.pads_nodes)
         self.layout = self.source.layout
         self.columns = {**self.layout.columns, **self.step_columns}
-        self.allowance = Allowance()
+        # From a problem, devices and orders to their scores. A budget puts its own here, to count them.
+        self.evaluate: Callable[[Problem, np.ndarray, np.ndarray], Scores] = partial(evaluate, threads=1)
         self.prepared: list[Prepared] = []  # by row
-        self.trials: list[Trial | None] = [None] * count  # the placement that was scored last
+        self.scored: list[ScoredPlacement | None] = [None] * count  # the placement that was scored last
         self.done = np.ones(count, np.bool_)
         self.evaluations = np.zeros(count, np.int64)  # in this episode
         self._paid = np.zeros(count)  # the episode's rewards so far
@@ -84,7 +91,7 @@ class Episodes(ABC):
         self.done[rows] = False
 
     def followed(self, rows: np.ndarray, options: Mapping[str, Any]) -> np.ndarray | None:
-        """The finished episode that each row goes on from: its own, or with a number that row's."""
+        """The row whose finished episode each of the rows goes on from, under the reset option `follow`."""
         follow = options.get("follow")
         if follow is None or follow is False:
             return None
@@ -115,8 +122,42 @@ class Episodes(ABC):
         rewards, self._paid[rows] = earned - self._paid[rows], earned
         return rewards
 
+    def score(self, rows: np.ndarray, devices: np.ndarray, orders: np.ndarray | None = None) -> np.ndarray:
+        """The values of placements of one problem: simulated, and with `measure` also timed."""
+        prepared = self.prepared[rows[0]]
+        if self.options.order == "path":
+            orders = longest_path_first(prepared.problem, devices)
+        elif orders is None:
+            orders = np.broadcast_to(np.arange(devices.shape[1]), devices.shape)
+        scores, unsplit = self.evaluate(prepared.problem, devices, orders), prepared.unsplit_seconds
+        scored = [
+            ScoredPlacement(own, order, float(seconds), float(excess), int(violations), False, unsplit)
+            for own, order, seconds, excess, violations in zip(devices, orders, *scores, strict=True)
+        ]
+        if self.options.measure:
+            scored = self._measurer.retime(prepared.problem, scored, prepared.unsplit_plan)
+        for row, placed in zip(rows, scored, strict=True):
+            self.scored[row] = placed
+        self.evaluations[rows] += 1
+        seconds = np.array([self._with_penalties(prepared, placed) for placed in scored])
+        return self.value(seconds, np.array([placed.unsplit_seconds for placed in scored]))
+
+    def _with_penalties(self, prepared: Prepared, placed: ScoredPlacement) -> float:
+        """Seconds. With no `memory_penalty`, a placement that breaks a limit is worse than all that fit."""
+        if placed.feasible:
+            return placed.seconds
+        if (penalty := self.options.memory_penalty) is not None:
+            return (
+                placed.seconds + penalty * placed.excess_bytes / 1e9 + prepared.nodes.work * placed.violations
+            )
+        over = placed.excess_bytes / max(prepared.problem.tables.capacity.min(), 1.0)
+        return placed.seconds + prepared.ceiling_seconds * (1 + over + placed.violations)
+
     def value(self, seconds: np.ndarray, unsplit: np.ndarray | float) -> np.ndarray:
-        """What the rewards of a plan this slow sum to. Each form has one slope at the unsplit time."""
+        """What the rewards of a plan this slow sum to: by default, the unsplit time over its own.
+
+        Near the unsplit time the three forms change at the same rate, so the same settings train under all.
+        """
         relative = np.maximum(seconds, TINY_SECONDS) / unsplit
         if self.options.reward == "inverse":
             return 1 / relative
@@ -129,36 +170,15 @@ class Episodes(ABC):
             places.setdefault(self.prepared[row], []).append(place)
         return ((prepared, np.array(found)) for prepared, found in places.items())
 
-    def score(self, rows: np.ndarray, devices: np.ndarray, orders: np.ndarray | None = None) -> np.ndarray:
-        """The values of placements of one problem."""
-        prepared = self.prepared[rows[0]]
-        if self.options.order == "path":
-            orders = longest_path_first(prepared.problem, devices)
-        elif orders is None:
-            orders = np.broadcast_to(np.arange(devices.shape[1]), devices.shape)
-        scores = self.allowance.score(prepared.problem, devices, orders)
-        trials = [
-            Trial(
-                placed, order, float(seconds), float(excess), int(violations), False, prepared.unsplit_seconds
-            )
-            for placed, order, seconds, excess, violations in zip(devices, orders, *scores, strict=True)
-        ]
-        if self.options.measure:
-            trials = self._measurer.retime(prepared.problem, trials, prepared.unsplit_plan)
-        for row, trial in zip(rows, trials, strict=True):
-            self.trials[row] = trial
-        self.evaluations[rows] += 1
-        return self.value(*np.array([(prepared.cost(trial), trial.unsplit_seconds) for trial in trials]).T)
-
     def info(self, row: int) -> dict[str, Any]:
         """Of a finished episode."""
-        trial = self.trials[row]
-        assert trial is not None
+        placed = self.scored[row]
+        assert placed is not None
         return {
-            "measured_seconds" if trial.is_measured else "predicted_seconds": trial.seconds,
-            "speedup": trial.unsplit_seconds / max(trial.seconds, TINY_SECONDS),
-            "excess_bytes": trial.excess_bytes,
-            "feasible": trial.feasible,
+            "measured_seconds" if placed.is_measured else "predicted_seconds": placed.seconds,
+            "speedup": placed.unsplit_seconds / max(placed.seconds, TINY_SECONDS),
+            "excess_bytes": placed.excess_bytes,
+            "feasible": placed.feasible,
             "evaluations": int(self.evaluations[row]),
         }
 
@@ -171,7 +191,7 @@ class Episodes(ABC):
         return box(rows * len(self.columns["nodes"]) + sum(sizes))
 
     def observe(self) -> Any:
-        """For all rows. What shows the problems is read-only, and shared between steps."""
+        """For all rows. The arrays that show the problems are read-only, so that steps can share them."""
         if not self._shown:
             shown = [prepared.observation for prepared in self.prepared]
             self._shown = {"graph": tuple(one["graph"] for one in shown)}
@@ -182,7 +202,7 @@ class Episodes(ABC):
         return self._flatten(observation) if self.options.flat else observation
 
     def _flatten(self, observation: dict[str, Any]) -> np.ndarray:
-        """The tables, and the row of the node in hand, or with no such node those of all nodes."""
+        """One vector a row: every table, with the columns of the node in hand, or else of all nodes."""
         tables = [values for name, values in observation.items() if name != "graph" and values.ndim > 1]
         rows = []
         for row, graph in enumerate(observation["graph"]):

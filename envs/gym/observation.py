@@ -46,7 +46,7 @@ def box(*shape: int) -> spaces.Box:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ObservationLayout:
     """The sizes and columns that all problems of an environment share."""
 
     nodes: int
@@ -94,7 +94,7 @@ def edge_seconds(nodes: Nodes) -> np.ndarray:
     return np.stack([typical, recorded, border])
 
 
-def observe_problem(nodes: Nodes, edges: np.ndarray, layout: Layout) -> dict[str, Any]:
+def observe_problem(nodes: Nodes, edges: np.ndarray, layout: ObservationLayout) -> dict[str, Any]:
     """`edges` is the result of `edge_seconds`. The arrays are read-only, so that episodes can share them."""
     t, coarse = nodes.problem.tables, nodes.coarse
     unit = nodes.work / nodes.count

@@ -31,7 +31,7 @@ class OneShotEpisodes(Episodes):
         self, rows: np.ndarray, rngs: Sequence[np.random.Generator], options: Mapping[str, Any]
     ) -> None:
         for row in rows:
-            self.trials[row] = None
+            self.scored[row] = None
 
     def _advance(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
         values = np.zeros(len(rows))

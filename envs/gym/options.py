@@ -15,9 +15,8 @@ CHOICES = {
     "start": ("random", "single"),
 }
 
-Feature = (
-    str | Callable
-)  # a structural feature, a node attribute, or a function from a Graph to (ops,) values
+# A structural feature, a node attribute, or a function from a Graph to (ops,) values.
+Feature = str | Callable
 
 
 @dataclass(frozen=True)
@@ -26,13 +25,11 @@ class EnvOptions:
     max_nodes: int = 1024  # larger graphs are merged further
     max_devices: int | None = None  # by default, what the problems need
     features: Sequence[Feature] | None = None  # by default the structural ones, and the graphs' attributes
-    reward: str = (
-        "inverse"  # of the time over the unsplit time: its inverse, minus it, or minus twice its root
-    )
+    reward: str = "inverse"  # with t the time over the unsplit time: 1 / t, -t or -2 sqrt(t)
     dense: bool = True  # spread the reward over the steps
     memory_penalty: float | None = None  # seconds for each GB over; by default, worse than all that fits
     order: str = "graph"  # of the ops: the graph's own, longest remaining path first, or a sweep's
-    start: str = "random"  # of Refine
+    start: str = "random"  # the placement that Refine begins with
     measure: bool | Callable = False
     flat: bool = False
 

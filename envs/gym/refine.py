@@ -8,14 +8,14 @@ from gymnasium import spaces
 
 from placement.envs.gym.environment import PlacementEnv, PlacementVectorEnv
 from placement.envs.gym.episodes import Episodes
-from placement.envs.gym.source import Source
+from placement.envs.gym.source import ProblemsLike
 
 
 class RefineEpisodes(Episodes):
     id = "placement/Refine-v1"
     reset_options = ("problem", "follow")
 
-    def __init__(self, count: int, source: Source, options: Mapping[str, Any]) -> None:
+    def __init__(self, count: int, source: ProblemsLike, options: Mapping[str, Any]) -> None:
         super().__init__(count, source, options)
         self._placement = np.zeros((count, self.layout.nodes), np.int64)
         self._visited = np.zeros((count, self.layout.nodes), np.int8)
@@ -45,12 +45,12 @@ class RefineEpisodes(Episodes):
         self._visited[rows] = self._turn[rows] = self._mask[rows] = 0
         if (followed := self.followed(rows, options)) is not None:
             self._placement[rows], self._value[rows] = self._placement[followed], self._value[followed]
-            for row, trial in zip(rows, [self.trials[row] for row in followed], strict=True):
-                self.trials[row] = trial
+            for row, placed in zip(rows, [self.scored[row] for row in followed], strict=True):
+                self.scored[row] = placed
         else:
             self._placement[rows], self._value[rows] = 0, np.nan
             for row, rng in zip(rows, rngs, strict=True):
-                nodes, self.trials[row] = self.prepared[row].nodes, None
+                nodes, self.scored[row] = self.prepared[row].nodes, None
                 start = nodes.random_choices(rng) if self.options.start == "random" else nodes.home
                 self._placement[row, : nodes.count] = start[nodes.follows]
         for prepared, places in self.by_problem(rows):

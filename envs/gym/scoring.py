@@ -1,14 +1,13 @@
 """From placements to their scores, in the simulator or on real devices."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
-from placement.envs.simulator import Scores, evaluate, plan_from
+from placement.envs.simulator import plan_from
 from placement.envs.simulator.timing import transfer_seconds
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
@@ -18,14 +17,12 @@ from placement.graphs.loops import compiled, inlined
 if TYPE_CHECKING:
     from placement.envs.measure.stopwatch import Stopwatch
 
-SECONDS_PER_TRIAL = 0.05
+SECONDS_PER_PLAN = 0.05
 
-Timer = Callable[[Plan], float]  # a plan's measured seconds; inf if it failed
+PlanTimer = Callable[[Plan], float]  # a plan's measured seconds; inf if it failed
 
 
-class Trial(NamedTuple):
-    """One scored placement."""
-
+class ScoredPlacement(NamedTuple):
     devices: np.ndarray  # (ops,)
     order: np.ndarray  # (ops,)
     seconds: float
@@ -37,29 +34,6 @@ class Trial(NamedTuple):
     @property
     def feasible(self) -> bool:
         return self.excess_bytes == 0 and self.violations == 0
-
-
-class AllowanceSpent(Exception):
-    """The episodes cannot be finished. Only those that were given an allowance raise it."""
-
-
-@dataclass
-class Allowance:
-    """Counts evaluations, and ends them at `limit`. A placer puts its budget's `evaluate` here."""
-
-    limit: float = np.inf
-    spent: int = 0
-    evaluate: Callable[[np.ndarray, np.ndarray], Scores] | None = field(default=None, repr=False)
-
-    def score(self, problem: Problem, devices: np.ndarray, orders: np.ndarray) -> Scores:
-        count = int(min(len(devices), self.limit - self.spent))
-        self.spent += count
-        if count:
-            rows = devices[:count], orders[:count]
-            scores = self.evaluate(*rows) if self.evaluate else evaluate(problem, *rows, threads=1)
-        if count < len(devices):
-            raise AllowanceSpent(self.spent)
-        return scores
 
 
 @inlined
@@ -85,7 +59,7 @@ def _rank_rows(g: GraphArrays, t: Tables, devices: np.ndarray, ranks: np.ndarray
 
 
 def longest_path_first(problem: Problem, devices: np.ndarray) -> np.ndarray:
-    """(placements, ops) orders, with each placement's own transfers counted. The caller checks them."""
+    """(placements, ops) orders, with each placement's own transfers counted. Device numbers must be valid."""
     ranks = np.empty(devices.shape)
     _rank_rows(problem.graph.arrays, problem.tables, np.require(devices, np.int32, ["C", "W"]), ranks)
     return np.argsort(ranks, axis=1, kind="stable")
@@ -99,30 +73,32 @@ def check_measurable(problem: Problem) -> None:
 class Measurer:
     """Times plans with a function of the user's, or on the real devices of one problem after another."""
 
-    def __init__(self, timer: Timer | None) -> None:
+    def __init__(self, timer: PlanTimer | None) -> None:
         self._timer = timer
         self._stopwatch: Stopwatch | None = None
         self._problem: Problem | None = None
 
-    def retime(self, problem: Problem, trials: Sequence[Trial], unsplit: Plan) -> list[Trial]:
-        """Each beside the `unsplit` plan, so that a change in the machine's speed cancels in their ratio.
+    def retime(
+        self, problem: Problem, scored: Sequence[ScoredPlacement], unsplit: Plan
+    ) -> list[ScoredPlacement]:
+        """Each is timed beside the `unsplit` plan, so that the machine's drift cancels in their ratio.
 
         A placement that breaks a hard limit is never run. One that fails to run counts as a violation. Both
         keep their predicted seconds.
         """
         timed: dict[Plan, list[float]] = {}
 
-        def retimed(trial: Trial) -> Trial:
-            plan = plan_from(problem, trial.devices, trial.order)
+        def retimed(placed: ScoredPlacement) -> ScoredPlacement:
+            plan = plan_from(problem, placed.devices, placed.order)
             if plan not in timed:
                 timed[plan] = self._time(problem, [plan] if plan == unsplit else [plan, unsplit])
             seconds, beside = timed[plan][0], timed[plan][-1]
             if not np.isfinite(seconds):
-                return trial._replace(violations=1)
-            beside = beside if np.isfinite(beside) else trial.unsplit_seconds
-            return trial._replace(seconds=seconds, is_measured=True, unsplit_seconds=beside)
+                return placed._replace(violations=1)
+            beside = beside if np.isfinite(beside) else placed.unsplit_seconds
+            return placed._replace(seconds=seconds, is_measured=True, unsplit_seconds=beside)
 
-        return [retimed(trial) if trial.feasible else trial for trial in trials]
+        return [retimed(placed) if placed.feasible else placed for placed in scored]
 
     def _time(self, problem: Problem, plans: list[Plan]) -> list[float]:
         if self._timer is not None:
@@ -133,7 +109,7 @@ class Measurer:
             self.close()
             self._stopwatch = Stopwatch(problem.graph, problem.cluster, problem.objective)
             self._problem = problem
-        return [timing.seconds for timing in self._stopwatch.measure(plans, SECONDS_PER_TRIAL * len(plans))]
+        return [timing.seconds for timing in self._stopwatch.measure(plans, SECONDS_PER_PLAN * len(plans))]
 
     def close(self) -> None:
         if self._stopwatch is not None:

@@ -9,29 +9,32 @@ import numpy as np
 
 from placement.envs.gym.construct.state import Openings, Sweeper
 from placement.envs.gym.nodes import TINY_SECONDS, Nodes
-from placement.envs.gym.observation import Layout, edge_seconds, observe_problem
+from placement.envs.gym.observation import ObservationLayout, edge_seconds, observe_problem
 from placement.envs.gym.options import STRUCTURAL_FEATURES, EnvOptions
 from placement.envs.gym.problems import Problems
 from placement.envs.gym.problems import problems as default_problems
-from placement.envs.gym.scoring import Trial, check_measurable
+from placement.envs.gym.scoring import check_measurable
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
 from placement.envs.simulator import evaluate, plan_from
 from placement.graphs.errors import InputError, unknown
 
-Source = Problem | Sequence[Problem] | Callable[[np.random.Generator], Problem] | None
+ProblemsLike = Problem | Sequence[Problem] | Callable[[np.random.Generator], Problem] | None
 
-USUAL_MAX_DEVICES = 16  # for a function that does not say
+USUAL_MAX_DEVICES = 16  # when problems come from a function with no `max_devices`
 KEPT_PROBLEMS = 16
 
 
 class Prepared:
     """A problem as one environment shows and scores it."""
 
-    def __init__(self, problem: Problem, nodes: Nodes, options: EnvOptions, layout: Layout) -> None:
+    def __init__(
+        self, problem: Problem, nodes: Nodes, options: EnvOptions, layout: ObservationLayout
+    ) -> None:
         self.problem, self.nodes, self._options, self._layout = problem, nodes, options, layout
         self._edges = edge_seconds(nodes)
-        self._ceiling = nodes.seconds.max(axis=1).sum() + 2 * self._edges[0].sum() + nodes.work
+        # Every op on its slowest device and every edge cut: no placement that fits is much slower.
+        self.ceiling_seconds = nodes.seconds.max(axis=1).sum() + 2 * self._edges[0].sum() + nodes.work
 
     @cached_property
     def observation(self) -> dict[str, Any]:
@@ -62,20 +65,11 @@ class Prepared:
     def unsplit_plan(self) -> Plan:
         return plan_from(self.problem, self._unsplit[0])
 
-    def cost(self, trial: Trial) -> float:
-        """Seconds and penalties. No placement that fits is much slower than the ceiling."""
-        if trial.feasible:
-            return trial.seconds
-        if (penalty := self._options.memory_penalty) is not None:
-            return trial.seconds + penalty * trial.excess_bytes / 1e9 + self.nodes.work * trial.violations
-        over = trial.excess_bytes / max(self.problem.tables.capacity.min(), 1.0)
-        return trial.seconds + self._ceiling * (1 + over + trial.violations)
-
 
 class ProblemSource:
-    """With `pads_nodes`, an action has a place for each node, so they are no more than needed."""
+    """`pads_nodes` says that the spaces have a place for each node. They are then made as small as can be."""
 
-    def __init__(self, source: Source, options: EnvOptions, pads_nodes: bool) -> None:
+    def __init__(self, source: ProblemsLike, options: EnvOptions, pads_nodes: bool) -> None:
         source = default_problems() if source is None else source
         self.options = options
         self._function = source if callable(source) else None
@@ -93,7 +87,7 @@ class ProblemSource:
             most = min(most, max(len(problem.graph) for problem in self.problems))
         needed = max((len(problem.cluster) for problem in self.problems), default=None)
         devices = options.max_devices or needed or getattr(source, "max_devices", USUAL_MAX_DEVICES)
-        self.layout = Layout(most, devices, self._features())
+        self.layout = ObservationLayout(most, devices, self._features())
         known = source.count if isinstance(source, Problems) else len(self.problems)
         self._room = max(KEPT_PROBLEMS, known or 0)
         self._prepared: dict[Problem, Prepared] = {}
@@ -117,7 +111,7 @@ class ProblemSource:
         if self.options.features is None:
             taken = {
                 *STRUCTURAL_FEATURES,
-                *Layout(1, USUAL_MAX_DEVICES, STRUCTURAL_FEATURES).columns["nodes"],
+                *ObservationLayout(1, USUAL_MAX_DEVICES, STRUCTURAL_FEATURES).columns["nodes"],
             }
             return (*STRUCTURAL_FEATURES, *(name for name in found if name not in taken))
         known = [*STRUCTURAL_FEATURES, *found]

@@ -1,4 +1,4 @@
-"""From the arguments of `train` to a network, and to the environments that it learns in."""
+"""From the arguments of `train` to the method's settings and its network."""
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
@@ -6,18 +6,16 @@ from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import torch
-from gymnasium.vector import VectorEnv
 
-from placement.envs.gym.environment import Description
 from placement.envs.gym.options import feature_name
 from placement.envs.problem import Problem
 from placement.graphs.errors import InputError, some, unknown
-from placement.learn.network import PARTS, Network
+from placement.learn.network import PARTS, PolicyNetwork
 from placement.learn.policy import Policy
-from placement.learn.settings import CONSTRUCT, ONE_SHOT, REFINE, MethodSettings, find_settings
+from placement.learn.settings import REFINE, MethodSettings, find_settings
 
 PROCESSORS = ("auto", "cpu", "cuda")
-# Each measured sample is compiled and timed, so the default effort is then about that of the HSDAG paper.
+# Each measured sample must be compiled and timed, so the default effort is cut to about the HSDAG paper's.
 MEASURED_EFFORT = {"samples": 20, "updates": 100, "passes": 2}
 SHAPING = ("features", "attributes", "encoder", "grouper", "head", "width", "layers")
 FINE_TUNING_RATE = 0.3  # of the rate that trained the policy
@@ -45,7 +43,7 @@ def choose_settings(
     method: str, start: Policy | None, changes: Mapping[str, Any], measure: bool
 ) -> MethodSettings:
     settings = find_settings(method, {})
-    if start is not None:  # it goes on gently, for as long as a new policy would train
+    if start is not None:  # fine-tuning takes smaller steps and explores less, for the usual updates
         trained = start.network.settings
         rate = FINE_TUNING_RATE * trained.learning_rate
         settings = replace(
@@ -59,37 +57,11 @@ def choose_settings(
     return settings.changed(changes)
 
 
-def describe(envs: VectorEnv) -> Description:
-    inner: Any = envs.unwrapped
-    try:
-        return inner.description if hasattr(inner, "description") else inner.get_attr("description")[0]
-    except AttributeError:
-        raise InputError(f"training needs environments of {CONSTRUCT}, {ONE_SHOT} or {REFINE}") from None
-
-
-def fit_to_environment(
-    settings: MethodSettings, description: Description, given: Mapping[str, Any]
-) -> MethodSettings:
-    """A policy later places in an environment like the one that it learned in."""
-    if (found := description.id) != settings.environment:
-        raise InputError(
-            f"the head {settings.head!r} learns in {settings.environment}, and these are {found}"
-        )
-    options = description.options
-    if options.flat:
-        raise InputError("our policies read the graph; make the environments without flat=True")
-    taken = {name: getattr(options, name) for name in ("coarsening", "max_nodes", "order", "start", "reward")}
-    taken["memory_penalty"] = options.memory_penalty or 0.0
-    if clashes := [name for name in taken if given.get(name, taken[name]) != taken[name]]:
-        raise InputError(f"{some(clashes)} belong to the environments; give them to gymnasium.make_vec")
-    return settings.changed(taken | ({} if options.dense else {"credit": "final"}))
-
-
 def build_network(
     settings: MethodSettings, seed: int, parts: Mapping[str, Callable], start: Policy | None
-) -> Network:
+) -> PolicyNetwork:
     if start is None:
-        return Network(settings, seed, parts)
+        return PolicyNetwork(settings, seed, parts)
     before = asdict(start.network.settings)
     if changed := [name for name in SHAPING if getattr(settings, name) != before[name]]:
         raise InputError(f"{some(changed)} would change the network that training starts from")

@@ -4,7 +4,8 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from placement.graphs.errors import InputError, some
 from placement.graphs.files import PathLike, naming
 from placement.learn.choices import to_numpy
 from placement.learn.policy import Policy, load_weights
-from placement.learn.policy_file import PolicyFile
+from placement.learn.policy_file import FORMAT, PolicyFile, read_policy_file
 from placement.learn.reinforce import Reinforce
 
 ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
@@ -39,16 +40,36 @@ def digest(problems: Sequence[Problem]) -> str:
     return hashed.hexdigest()[:32]
 
 
+def read_checkpoint(path: PathLike, problems: Sequence[Problem]) -> PolicyFile | None:
+    """What an earlier run on these problems left, if anything."""
+    return _upgrade(read_policy_file(path), problems) if Path(path).exists() else None
+
+
+def _upgrade(stored: PolicyFile, problems: Sequence[Problem]) -> PolicyFile:
+    """Version 1 estimated costs differently, so its digest of problems with such costs cannot be compared."""
+    if stored.version > 1:
+        return stored
+    facts = {**stored.facts, "first_version": 1}
+    if isinstance(facts.get("recipe"), dict) and any("estimated" in p.costs.sources for p in problems):
+        facts["recipe"] = {key: value for key, value in facts["recipe"].items() if key != "problems"}
+    return replace(stored, facts=facts)
+
+
+def has_own_defaults(stored: PolicyFile | None) -> bool:
+    """A run that began in version 1 keeps its stored settings, since its method's defaults were others."""
+    return stored is not None and stored.facts.get("first_version") == 1
+
+
 def save_checkpoint(
     path: PathLike,
     policy: Policy,
     learner: Reinforce,
     recipe: Mapping[str, Any],
     position: Position,
-    first_version: int,
+    resumed: PolicyFile | None,
 ) -> None:
-    """`first_version` is that of the format when the run began."""
-    stored = policy.to_file()
+    """`resumed` is the checkpoint that this run went on from."""
+    stored, first_version = policy.to_file(), 1 if has_own_defaults(resumed) else FORMAT.version
     tensors = {**stored.tensors, **{f"baseline.{k}": means for k, means in learner.baselines.items()}}
     for number, state in learner.optimizer.state_dict()["state"].items():
         tensors |= {f"adam.{number}.{part}": to_numpy(state[part]).ravel() for part in ADAM_STATE}
@@ -95,7 +116,7 @@ def load_checkpoint(
 
 
 def _load_optimizer(learner: Reinforce, stored: PolicyFile) -> None:
-    """Its state is stored by the place of each weight among those that the file has."""
+    """Adam's state is stored by number, counting only the trainable weights that the file has."""
     state, places = {}, {id(weights): place for place, weights in enumerate(learner.parameters)}
     known = [
         w for name, w in learner.network.named_parameters() if name in stored.tensors and id(w) in places

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from placement.learn.compiled import FORBIDDEN, pick_each
+from placement.envs.gym.construct.player import FORBIDDEN, pick
+from placement.graphs.loops import compiled
 from placement.learn.divergence import check_finite
 
 
@@ -34,22 +35,6 @@ class Choices(NamedTuple):
         table = to_numpy(self.log_probs)
         return -float((np.exp(table) * table).sum(axis=1)[self.row].sum())
 
-    def loss(self, advantages: np.ndarray, entropy_bonus: float) -> Tensor:
-        """The loss whose gradient is that of -advantage * log p(draw) + bonus * KL(p, prior), over the draws.
-
-        The gradient of that divergence is the sum of p * log(p / prior) * grad log p. So both terms are
-        constant weights on the table of log-probabilities.
-        """
-        rows, options = self.log_probs.shape
-        summed = np.bincount(self.row * options + self.option, advantages.ravel()[self.slot], rows * options)
-        credit = torch.as_tensor(summed).to(self.log_probs).view(rows, options)
-        uses = torch.as_tensor(np.bincount(self.row, minlength=rows)).to(self.log_probs)
-        with torch.no_grad():
-            mass = uses[:, None] * self.log_probs.exp()
-            surprise = self.log_probs if self.log_prior is None else self.log_probs - self.log_prior
-            weights = entropy_bonus * mass * surprise - credit
-        return (weights * self.log_probs).sum()
-
 
 def log_softmax(logits: Tensor, allowed: Tensor) -> Tensor:
     """Over the last of two axes. Rows are short, and torch is far quicker across them than along them."""
@@ -63,15 +48,21 @@ def to_numpy(values: Tensor) -> np.ndarray:
 class Sampler(NamedTuple):
     rng: np.random.Generator
     temperature: float = 1.0  # at 0, each draw is the likeliest option
-    heat: float = 1.0  # divides the schedule head's logits themselves, so that the gradient knows of it
+    heat: float = 1.0  # like a temperature, but part of the schedule head's logits, and so of their gradient
 
     def draw(self, log_probs: Tensor, rows: np.ndarray, uniforms: np.ndarray | None = None) -> np.ndarray:
         """An option from each of the listed rows."""
-        drawn, uniforms = (
-            np.empty(len(rows), np.int64),
-            self.rng.random(len(rows)) if uniforms is None else uniforms,
-        )
+        drawn = np.empty(len(rows), np.int64)
+        uniforms = self.rng.random(len(rows)) if uniforms is None else uniforms
         table = to_numpy(log_probs)
         check_finite(table.clip(FORBIDDEN), "the policy's odds")
-        pick_each(table, np.array(rows, np.int64), uniforms, float(self.temperature), drawn)
+        _pick_each(table, np.array(rows, np.int64), uniforms, float(self.temperature), drawn)
         return drawn
+
+
+@compiled
+def _pick_each(
+    table: np.ndarray, rows: np.ndarray, uniforms: np.ndarray, temperature: float, out: np.ndarray
+) -> None:
+    for i in range(len(rows)):
+        out[i] = pick(table[rows[i]], uniforms[i], temperature)[0]

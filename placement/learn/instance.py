@@ -17,6 +17,7 @@ DEVICE_RANKS = 16
 DEVICE_COLUMNS = 5 + DEVICE_RANKS
 RANKS_COMPARED = 3
 CONTEXT_COLUMNS = 2 * RANKS_COMPARED + 6
+KEPT_NODES = 1_000_000  # in an InstanceCache
 
 Names = Mapping[str, Sequence[str]]  # an environment's `columns`
 
@@ -25,7 +26,7 @@ def feature_names(settings: MethodSettings) -> list[str]:
     return [*COST_COLUMNS, *(f"{name}_{i}" for name in settings.features for i in range(FEATURES[name][0]))]
 
 
-def fingerprint(observation: Mapping[str, Any], row: int) -> str:
+def _fingerprint(observation: Mapping[str, Any], row: int) -> str:
     """Of the problem that one row of a vector environment's observation shows."""
     hashed = hashlib.sha1(usedforsecurity=False)
     for table in (
@@ -129,3 +130,28 @@ class Instance:
         return np.column_stack(
             [*facts, np.eye(DEVICE_RANKS)[self._devices["rank"].astype(int) % DEVICE_RANKS]]
         )
+
+
+class InstanceCache:
+    """Training meets the same problems again and again, so the latest instances are kept."""
+
+    def __init__(self, names: Names, settings: MethodSettings, device: torch.device) -> None:
+        self._names, self._settings, self._device = names, settings, device
+        self._instances: dict[str, Instance] = {}
+        self._nodes = 0
+
+    def read(self, observation: Mapping[str, Any]) -> tuple[str, Instance]:
+        """The fingerprint of the one problem that all rows show, and its instance."""
+        key, graphs = _fingerprint(observation, 0), observation["graph"]
+        others = (row for row, graph in enumerate(graphs) if graph is not graphs[0])
+        if any(_fingerprint(observation, row) != key for row in others):
+            raise InputError(
+                "environments that get the same seed must show the same problem, since each is the others' "
+                "baseline; give all of them the whole list or distribution as problem="
+            )
+        if key not in self._instances:
+            self._nodes += len(graphs[0].nodes)
+            while self._instances and self._nodes > KEPT_NODES:
+                self._nodes -= self._instances.pop(next(iter(self._instances))).count
+            self._instances[key] = Instance(observation, self._names, self._settings, self._device)
+        return key, self._instances[key]

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 
+from placement.envs.gym.construct.env import ConstructVectorEnv
 from placement.graphs.errors import InputError
 from placement.learn.choices import Sampler
 from placement.learn.divergence import check_finite
@@ -27,7 +29,7 @@ class Encoding(NamedTuple):
     z: Tensor  # (nodes, width) after it
 
 
-class Network(nn.Module):
+class PolicyNetwork(nn.Module):
     def __init__(self, settings: MethodSettings, seed: int = 0, parts: Parts | None = None) -> None:
         super().__init__()
         parts = parts or {}
@@ -49,6 +51,10 @@ class Network(nn.Module):
             self.head = (own.get("head") or HEADS[settings.head])(width)
             self.embed_context = nn.Linear(CONTEXT_COLUMNS + len(settings.attributes), width, bias=False)
 
+    @property
+    def device(self) -> torch.device:
+        return self.norm.weight.device
+
     def forward(self, instance: Instance) -> Encoding:
         inputs = self.embed[1:](self.embed[0](instance.features) + self.embed_context(instance.context))
         z = self.encoder(inputs, instance.structure)
@@ -56,7 +62,9 @@ class Network(nn.Module):
         check_finite(z, "the policy's embeddings")
         return Encoding(instance, inputs, z)
 
-    def start(self, encoding: Encoding, samples: int, sampler: Sampler, sure: float) -> tuple[Context, Actor]:
+    def start(
+        self, encoding: Encoding, envs: VectorEnv, sampler: Sampler, sure: float
+    ) -> tuple[Context, Actor]:
         """Group the nodes for a batch of episodes, and make its actor."""
         instance = encoding.instance
 
@@ -69,6 +77,8 @@ class Network(nn.Module):
             mean = instance.tensor(members / members.sum(axis=1, keepdims=True))
             return (mean[:, None] @ self.norm(self.encoder(x, instance.structure)))[:, 0]
 
-        grouping = self.grouper(encoding.z, instance, samples, sampler)
-        context = Context(*encoding, encode_at, grouping, sampler, sure)
+        grouping = self.grouper(encoding.z, instance, envs.num_envs, sampler)
+        # A wrapper or a subclass may change any step, so it must be given one action at a time.
+        takes_player = type(envs) is ConstructVectorEnv
+        context = Context(*encoding, encode_at, grouping, sampler, sure, takes_player)
         return context, ACTORS[self.settings.head](self.head, context)

@@ -7,37 +7,27 @@ from functools import cache
 
 import numpy as np
 
-from placement.budget import Budget
+from placement.budget import Budget, BudgetSpent
 from placement.envs.gym.construct.state import Openings
-from placement.envs.gym.scoring import Allowance, AllowanceSpent
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
 from placement.envs.threads import one_thread
 from placement.learn.divergence import DivergedError
-from placement.learn.network import Network
+from placement.learn.environments import batch_size, make_envs
+from placement.learn.network import PolicyNetwork
 from placement.learn.policy import Policy
 from placement.learn.policy_file import PRETRAINED, load_policy
 from placement.learn.reinforce import Reinforce
-from placement.learn.rollout import largest_batch, make_envs
-from placement.learn.samples import Best
-from placement.learn.settings import PRESETS, REFINE, MethodSettings
+from placement.learn.samples import BestEpisode
+from placement.learn.settings import PRESETS, REFINE
 
 # With no limit given, small graphs need fewer updates and large ones can afford fewer.
 BASE_UPDATES, UPDATES_PER_NODE = 40, 2
 MOST_STEPS = 4_000_000  # of a whole run; a move of Refine-v1 counts as one for each node that it encodes
 # It also stops once the mean sample has stayed this near the best one for so many updates.
 SETTLED_GAP, SETTLED_UPDATES = 0.005, 10
-UPDATES_PER_OPENING = 8  # where sweeps have a second order, they begin afresh so often
-FEWEST_UPDATES = 100  # a small budget gets small batches
-
-
-def share_spent(spent: int, evaluations: int | None, elapsed: float, seconds: float | None) -> float:
-    return max(spent / (evaluations or np.inf), elapsed / (seconds or np.inf))
-
-
-def batch_size(settings: MethodSettings, ops: int, evaluations: int | None) -> int:
-    affordable = settings.samples if evaluations is None else max(8, evaluations // FEWEST_UPDATES)
-    return min(settings.samples, affordable, largest_batch(ops))
+# Where sweeps can take the ops in two orders, they begin afresh from the next opening after so many updates.
+UPDATES_PER_OPENING = 8
 
 
 @dataclass(frozen=True)
@@ -46,12 +36,12 @@ class LearnedPlacer:
 
     def __call__(self, problem: Problem, budget: Budget, /) -> Plan:
         settings = PRESETS[self.method]
-        envs = make_envs(settings, problem, batch_size(settings, len(problem.graph), budget.evaluations))
-        envs.episodes.allowance = Allowance(max(budget.evaluations_left, 1), evaluate=budget.evaluate)
-        best = Best(budget, envs)
-        with one_thread(), closing(envs), suppress(AllowanceSpent):
+        count = batch_size(settings, len(problem.graph), budget.evaluations)
+        envs = make_envs(settings, problem, count, meter=budget)
+        best = BestEpisode(budget, envs)
+        with one_thread(), closing(envs), suppress(BudgetSpent):
             with budget.paused():  # torch loads its optimisers on first use
-                learner = Reinforce(Network(settings, budget.seed), envs, envs.columns)
+                learner = Reinforce(PolicyNetwork(settings, budget.seed), envs, envs.columns)
             try:
                 _learn(learner, budget, best)
             except DivergedError as error:
@@ -69,19 +59,15 @@ def _default_updates(learner: Reinforce, ops: int) -> int:
     return max(1, min(settings.updates, BASE_UPDATES + UPDATES_PER_NODE * nodes, affordable))
 
 
-def _learn(learner: Reinforce, budget: Budget, best: Best) -> None:
+def _learn(learner: Reinforce, budget: Budget, best: BestEpisode) -> None:
     """With one problem, each update can go on from the last one's best episode."""
-    limited = budget.evaluations is not None or budget.seconds is not None
-    updates = np.inf if limited else _default_updates(learner, len(budget.problem.graph))
+    updates = np.inf if budget.has_limit else _default_updates(learner, len(budget.problem.graph))
     rng = np.random.default_rng(budget.seed)
     done = settled = 0
     has_two_orders = learner.settings.sweeps and Openings(budget.problem).count > 2
     options = {"opening": 0} if has_two_orders else {}
-    while done == 0 or not (
-        budget.exhausted or done >= updates or (settled >= SETTLED_UPDATES and not limited)
-    ):
-        spent = share_spent(budget.spent, budget.evaluations, budget.elapsed, budget.seconds)
-        *earlier, last = learner.update(rng, min(1.0, max(spent, done / updates)), options)
+    while True:
+        *earlier, last = learner.update(rng, max(budget.share_spent, done / updates), options)
         for rollout in (*earlier, last):
             best.note(rollout)
         if learner.settings.episodes_in_a_row > 1:
@@ -91,6 +77,8 @@ def _learn(learner: Reinforce, budget: Budget, best: Best) -> None:
         mean = last.info["predicted_seconds"].mean()
         near = abs(mean - budget.candidates[0].seconds) <= SETTLED_GAP * mean
         done, settled = done + 1, settled + 1 if near and last.info["feasible"].mean() > 0.5 else 0
+        if budget.exhausted or done >= updates or (settled >= SETTLED_UPDATES and not budget.has_limit):
+            return
 
 
 @cache

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from placement.budget import Budget
+from placement.budget import Budget, BudgetSpent
 from placement.envs.gym.construct.state import PRIORITY_TERMS
-from placement.envs.gym.scoring import Allowance, AllowanceSpent
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
 from placement.envs.threads import one_thread
@@ -19,18 +18,19 @@ from placement.graphs.errors import InputError, unknown
 from placement.graphs.files import PathLike
 from placement.learn.choices import Sampler, to_numpy
 from placement.learn.divergence import check_storable
-from placement.learn.heads.common import KEEP_ALL, KEEP_UNSURE
-from placement.learn.migration import upgrade
-from placement.learn.network import PARTS, Network
+from placement.learn.environments import largest_batch, make_envs
+from placement.learn.heads.common import KEEP_ALL
+from placement.learn.instance import Instance
+from placement.learn.network import PARTS, Encoding, PolicyNetwork
 from placement.learn.policy_file import PolicyFile
-from placement.learn.rollout import Reader, largest_batch, make_envs, play
-from placement.learn.samples import Best, Samples, samples_of
+from placement.learn.reinforce import play
+from placement.learn.samples import BestEpisode, Samples, samples_of
 from placement.learn.settings import MethodSettings, find_settings
+from placement.placers.sweep import DEFAULT_SWEEPS, PRIORITY_NOISE
 
 DESIGN = "reinforce"
-DEFAULT_SWEEPS, DEFAULT_SAMPLES = 16, 64
+DEFAULT_SAMPLES = 64
 VALIDATION_SWEEPS = 4
-PRIORITY_NOISE = 0.04
 
 
 class Policy:
@@ -40,7 +40,11 @@ class Policy:
     """
 
     def __init__(
-        self, method: str, network: Network, training: Mapping[str, Any], functions: Sequence[Callable] = ()
+        self,
+        method: str,
+        network: PolicyNetwork,
+        training: Mapping[str, Any],
+        functions: Sequence[Callable] = (),
     ) -> None:
         self.method, self.network, self.training = method, network, training
         self.functions = tuple(functions)
@@ -48,52 +52,54 @@ class Policy:
     def __repr__(self) -> str:
         return f"<Policy: {self.method} after {self.training.get('updates')} updates>"
 
-    def _make_envs(self, problem: Problem, count: int, rng: np.random.Generator) -> Any:
+    def _make_envs(
+        self, problem: Problem, count: int, rng: np.random.Generator, budget: Budget | None = None
+    ) -> Any:
         """Random starts come from `rng` too. With a seed for each row, nearby seeds would share most."""
-        envs = make_envs(self.network.settings, problem, count, self.functions, dense=False, reward="inverse")
+        settings = self.network.settings
+        envs = make_envs(settings, problem, count, self.functions, budget, dense=False, reward="inverse")
         envs.np_random = rng
         return envs
+
+    def _encode(self, envs: Any, observation: Mapping[str, Any]) -> Encoding:
+        return self.network(Instance(observation, envs.columns, self.network.settings, self.network.device))
 
     def sample(self, problem: Problem, count: int = 32, seed: int = 0) -> Samples:
         """Play `count` episodes, each from the start."""
         rng = np.random.default_rng(seed)
         with one_thread(), closing(self._make_envs(problem, count, rng)) as envs:
             observation, _ = envs.reset()
-            encoding = self.network(Reader(envs.columns, self.network)(observation)[1])
-            rollout = play(self.network, encoding, envs, observation, Sampler(rng), KEEP_ALL)
-            return samples_of(envs, rollout)
+            encoding = self._encode(envs, observation)
+            return samples_of(envs, play(self.network, encoding, envs, observation, Sampler(rng), KEEP_ALL))
 
     def __call__(self, problem: Problem, budget: Budget, /) -> Plan:
-        with one_thread():
+        default = DEFAULT_SWEEPS if self.network.settings.sweeps else DEFAULT_SAMPLES
+        with one_thread(), budget.by_default(default):
             return self._play(problem, budget)[0].plan()
 
-    def _play(self, problem: Problem, budget: Budget) -> tuple[Best, float]:
-        """Also returns the best episode's reward."""
+    def _play(self, problem: Problem, budget: Budget) -> tuple[BestEpisode, float]:
+        """Play runs of episodes until the budget is spent. Also returns the best episode's reward."""
         settings, rng = self.network.settings, np.random.default_rng(budget.seed)
         sweeps = settings.sweeps
-        limit = budget.evaluations_left
-        if budget.evaluations is None and budget.seconds is None:
-            limit = DEFAULT_SWEEPS if sweeps else DEFAULT_SAMPLES
-        count = 1 if sweeps else int(max(1, min(settings.samples, largest_batch(len(problem.graph)), limit)))
-        envs = self._make_envs(problem, count, rng)
-        allowance = envs.episodes.allowance = Allowance(max(limit, 1), evaluate=budget.evaluate)
-        # It plays a run of sweeps from each opening with the likeliest devices, and then draws them.
+        most = min(settings.samples, largest_batch(len(problem.graph)), budget.evaluations_left)
+        envs = self._make_envs(problem, 1 if sweeps else int(max(1, most)), rng, budget)
+        # The first run from each opening takes the likeliest devices. Later runs are bold, and draw them.
         openings = envs.episodes.source.prepare(problem).openings.count if sweeps else 0
         length = DEFAULT_SWEEPS // openings if sweeps else settings.episodes_in_a_row
-        best, reward, encoding, leader = Best(budget, envs), -np.inf, None, None
-        with one_thread(), torch.no_grad(), closing(envs), suppress(AllowanceSpent):
-            for run, turn in map(divmod, itertools.count(), itertools.repeat(length)):
+        best, reward, encoding, leader = BestEpisode(budget, envs), -np.inf, None, None
+        with one_thread(), torch.no_grad(), closing(envs), suppress(BudgetSpent):
+            for number in itertools.count():
+                run, turn = divmod(number, length)
                 is_bold = run >= openings
                 options: dict[str, Any] = {"follow": leader} if turn else {"opening": run} if sweeps else {}
                 if sweeps and is_bold:
                     options["priority"] = rng.normal(0, PRIORITY_NOISE, (2, PRIORITY_TERMS))
                 observation, _ = envs.reset(options=options)
-                encoding = encoding or self.network(Reader(envs.columns, self.network)(observation)[1])
-                sampler = Sampler(rng, float(is_bold))
-                rollout = play(self.network, encoding, envs, observation, sampler, KEEP_UNSURE)
+                encoding = encoding or self._encode(envs, observation)
+                rollout = play(self.network, encoding, envs, observation, Sampler(rng, float(is_bold)))
                 leader, reward = rollout.best, max(reward, rollout.rewards.sum(axis=1).max())
                 best.note(rollout)
-                if budget.exhausted or allowance.spent >= allowance.limit:
+                if budget.exhausted:
                     break
         return best, float(reward)
 
@@ -115,16 +121,14 @@ class Policy:
         self.to_file().save(path)
 
 
-def load_weights(network: Network, stored: PolicyFile) -> None:
+def load_weights(network: PolicyNetwork, stored: PolicyFile) -> None:
     shapes = {name: tuple(value.shape) for name, value in network.state_dict().items()}
-    weights = upgrade(stored, shapes).take(shapes)
+    weights = stored.take(shapes)
     network.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
 
 
 def stored_settings(stored: PolicyFile) -> MethodSettings:
-    method, settings, training = (
-        upgrade(stored).facts.get(key) for key in ("method", "settings", "training")
-    )
+    method, settings, training = (stored.facts.get(key) for key in ("method", "settings", "training"))
     if not (isinstance(method, str) and isinstance(settings, dict) and isinstance(training, dict)):
         raise InputError("the policy is damaged: its header lacks a method, settings or a training record")
     return find_settings(method, settings)
@@ -134,7 +138,7 @@ def restore(stored: PolicyFile, features: Sequence[Any] = (), **parts: Any) -> P
     for name in parts:
         if name not in PARTS:
             raise InputError(unknown("part", name, [*PARTS, "features"]))
-    network = Network(stored_settings(stored), parts={k: v for k, v in parts.items() if v is not None})
+    network = PolicyNetwork(stored_settings(stored), parts={k: v for k, v in parts.items() if v is not None})
     load_weights(network, stored)
     functions = [feature for feature in features if callable(feature)]
     return Policy(stored.facts["method"], network, stored.facts["training"], functions)

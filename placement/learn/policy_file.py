@@ -2,7 +2,7 @@
 
 import pkgutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ class PolicyFile:
     facts: Mapping[str, Any]  # JSON values: settings, and how it was trained
     tensors: Mapping[str, np.ndarray]
     version: int = FORMAT.version
+    zero_if_absent: tuple[str, ...] = ()  # endings of the names of weights that its version did not have
 
     def save(self, path: PathLike) -> None:
         FORMAT.write(
@@ -33,10 +34,12 @@ class PolicyFile:
 
     def take(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
         """The named tensors, which must have these shapes."""
-        found = {name: value.shape for name, value in self.tensors.items()}
+        zeros = (name for name in shapes if name.endswith(self.zero_if_absent) and name not in self.tensors)
+        tensors = {**self.tensors, **{name: np.zeros(shapes[name], np.float32) for name in zeros}}
+        found = {name: value.shape for name, value in tensors.items()}
         if wrong := [name for name, shape in shapes.items() if found.get(name) != tuple(shape)]:
             raise InputError(f"the policy is damaged: {some(wrong)} are missing or of the wrong shape")
-        return {name: self.tensors[name] for name in shapes}
+        return {name: tensors[name] for name in shapes}
 
 
 def read_policy_file(path: PathLike) -> PolicyFile:
@@ -44,7 +47,29 @@ def read_policy_file(path: PathLike) -> PolicyFile:
     with naming(path):
         if not isinstance(header.get("design"), str) or not isinstance(header.get("facts"), dict):
             raise FORMAT.damaged("its header lacks a design or facts")
-    return PolicyFile(header["design"], header["facts"], tensors, header["version"])
+    return _upgrade(PolicyFile(header["design"], header["facts"], tensors, header["version"]))
+
+
+def _upgrade(stored: PolicyFile) -> PolicyFile:
+    """Add the settings and the weights that version 1 lacks, at the values with which it places as it did."""
+    if (
+        stored.version > 1
+        or stored.design != "reinforce"
+        or not isinstance(stored.facts.get("settings"), dict)
+    ):
+        return stored
+    implied = {
+        "order": "path",
+        "start": "random",
+        "edge_features": False,
+        "centred": False,
+        "anchors": 0,
+        "parse_prior": "even",
+        "passes": 1,
+    }
+    added = ("embed_context.weight", "edges.weight", "local.across", "grouper.edge_score")
+    facts = {**stored.facts, "settings": implied | stored.facts["settings"]}
+    return replace(stored, facts=facts, zero_if_absent=added)
 
 
 def load_policy(path: PathLike, **parts: Any) -> Any:

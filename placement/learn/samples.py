@@ -11,7 +11,7 @@ from placement.budget import Budget
 from placement.envs.plan import Plan
 from placement.envs.simulator import plan_from
 from placement.learn.choices import to_numpy
-from placement.learn.rollout import Rollout
+from placement.learn.reinforce import Rollout
 from placement.placers.list_scheduling import repair
 
 MOST_EXPLAINED_OPS = 20_000
@@ -32,15 +32,16 @@ class Samples:
 
 
 def samples_of(envs: Any, rollout: Rollout) -> Samples:
-    trials, node_of, (count, nodes) = rollout.trials, envs.node_of, rollout.leader.shape
-    devices, width = np.stack([trial.devices for trial in trials]), rollout.context.instance.seconds.shape[1]
+    scored, node_of, (count, nodes) = rollout.scored, envs.node_of, rollout.leader.shape
+    devices = np.stack([placed.devices for placed in scored])
+    width = rollout.context.instance.seconds.shape[1]
     groups, probabilities = _describe_draws(rollout, node_of, devices, width)
     return Samples(
         devices=devices,
-        orders=np.stack([trial.order for trial in trials]),
+        orders=np.stack([placed.order for placed in scored]),
         groups=groups,
-        seconds=np.array([trial.seconds for trial in trials]),
-        feasible=np.array([trial.feasible for trial in trials]),
+        seconds=np.array([placed.seconds for placed in scored]),
+        feasible=np.array([placed.feasible for placed in scored]),
         log_prob=torch.stack([choices.log_prob(count, nodes) for choices in rollout.choices]).sum(dim=0),
         probabilities=probabilities,
         embeddings=to_numpy(rollout.context.z)[node_of],
@@ -66,7 +67,7 @@ def _describe_draws(
     return groups, probabilities
 
 
-class Best:
+class BestEpisode:
     """The episode behind a budget's best placement."""
 
     def __init__(self, budget: Budget, envs: Any) -> None:
@@ -74,7 +75,7 @@ class Best:
         self._found: tuple[Rollout, np.ndarray] | None = None
 
     def note(self, rollout: Rollout) -> None:
-        devices = np.stack([trial.devices for trial in rollout.trials])
+        devices = np.stack([placed.devices for placed in rollout.scored])
         if np.array_equal(devices[rollout.best], self._budget.candidates[0].devices):
             self._found = rollout, devices
 

@@ -42,7 +42,8 @@ RANGES = {
     "discount": (0.0, 1.0),
     "memory_penalty": (0.0, 1e12),
 }
-# Pooled attributes compare all pairs of nodes, and outside Construct-v0 each step handles all of them.
+# The most nodes where work grows with their square: in the pooled encoder, which compares all pairs, and
+# outside Construct-v0, where each step handles every node.
 MOST_DENSE_NODES = 4096
 
 
@@ -50,8 +51,8 @@ MOST_DENSE_NODES = 4096
 class MethodSettings:
     coarsening: str = "none"  # the fixed rule that merges ops into nodes
     max_nodes: int = 32_768  # larger graphs are merged further
-    order: str = "sweep"  # of the ops; outside Construct-v0, that means longest remaining path first
-    start: str = "random"  # of a placement that is refined
+    order: str = "sweep"  # in which ops run. Only Construct-v0 can sweep; elsewhere that stands for "path"
+    start: str = "random"  # the placement that Refine-v1 begins with
     features: tuple[str, ...] = FEATURES  # the structural ones; costs are always shown
     attributes: tuple[str, ...] = ()  # the user's own columns
     edge_features: bool = True
@@ -62,20 +63,24 @@ class MethodSettings:
     head: str = "schedule"  # what gives each group a device; it decides the environment
     width: int = 24
     layers: int = 4  # rounds of message passing
-    anchors: int = 1  # sets of each size in the position-aware encoder; 0 for log2(nodes), as published
+    anchors: int = 1  # the position-aware encoder's anchor sets of each size; 0 for log2(nodes), as published
     parse_prior: str = "costs"  # before training, nodes join where a cut would be dear, or at even odds
     samples: int = 8  # episodes at a time
-    passes: int = 2  # batches of them for each update; each goes on from the best of the last
+    passes: int = 2  # batches of episodes for each update; each goes on from the best episode of the last
     updates: int = 600  # the effort when no limit is given
     learning_rate: float = 1e-2  # it falls to a tenth over the second half of a run
-    entropy: float = 0.3  # the bonus at the start, in mean node times for each nat
-    final_entropy: float = 0.03  # it falls geometrically to this
-    reheat: float = 8.0  # the temperature of sweeps after a batch that all earned the same
-    reward: str = "inverse"  # of the seconds; or minus them, or minus their square root
-    credit: str = "schedule"  # a choice answers for the next dense rewards, all later ones, or the total
-    discount: float = 0.95  # of each further step, under the first of those
-    baseline: str = "optimistic"  # the batch's soft best, its mean, or a moving mean for each step
-    memory_penalty: float = 0.0  # seconds for each GB over; at 0, that is worse than all that fits
+    entropy: float = 0.3  # the bonus for exploring: a nat of entropy is worth so many mean node times
+    final_entropy: float = 0.03  # the bonus falls geometrically to this over a run
+    reheat: float = 8.0  # divides the schedule head's logits after a batch whose episodes all earned the same
+    reward: str = "inverse"  # with t the time over the unsplit time: 1 / t, -t ("linear") or -2 sqrt(t)
+    # The rewards that a choice is credited with: the later ones, discounted ("schedule") or not ("moves"),
+    # or one for the whole episode ("final").
+    credit: str = "schedule"
+    discount: float = 0.95  # under the credit "schedule", a reward k steps later counts discount ** k
+    # What a return is compared with: the soft maximum of its batch ("optimistic"), the mean of its batch, or
+    # a moving mean over the earlier batches of its problem.
+    baseline: str = "optimistic"
+    memory_penalty: float = 0.0  # seconds for each GB over; 0 makes such a plan worse than all that fit
 
     def __post_init__(self) -> None:
         for name, known in CHOICES.items():

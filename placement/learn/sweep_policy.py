@@ -5,24 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from placement.budget import Budget
-from placement.envs.gym.construct.state import (
-    OP_COLUMNS,
-    OPTION_COLUMNS,
-    PRIORITY_TERMS,
-    Openings,
-    Sweep,
-    Sweeper,
-)
-from placement.envs.gym.construct.sweep import begin
+from placement.envs.gym.construct.player import Player, PlayerWeights, new_player
+from placement.envs.gym.construct.state import OP_COLUMNS, OPTION_COLUMNS, PRIORITY_TERMS, Openings, Sweeper
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
-from placement.envs.simulator.growing.state import REGIMES
+from placement.envs.simulator.growing.state import REGIMES, regime_of
 from placement.graphs.errors import InputError
 from placement.graphs.files import PathLike
-from placement.graphs.loops import compiled
-from placement.learn.compiled import HeadWeights, new_walk, play_episodes
 from placement.learn.policy_file import PolicyFile
-from placement.placers.sweep import sweeps_in_runs
+from placement.placers.sweep import best_of_runs
 
 READ_OPTIONS = [
     OPTION_COLUMNS.index(name)
@@ -39,28 +30,19 @@ RUN_LENGTH = 6
 NOISE = 0.04  # on the weights, after the first run
 
 
-@compiled
-def _begin(s: Sweep, opening: bool) -> None:
-    begin(s, opening)
-
-
-def _unpack(weights: np.ndarray) -> tuple[HeadWeights, np.ndarray]:
-    """Its scores are costs, so their signs turn."""
+def _unpack(weights: np.ndarray) -> tuple[PlayerWeights, np.ndarray]:
+    """The player's weights and the priority's. The stored scores are costs, so a logit is minus a score."""
     linear, from_option, from_step, to_score, priority = np.split(weights, np.cumsum(SIZES)[:-1])
-    shapes = (
-        (len(OPTION_COLUMNS), UNITS),
-        (len(OP_COLUMNS), UNITS),
-        UNITS,
-        (1, len(OPTION_COLUMNS)),
-        (1, UNITS),
-        (2, UNITS),
+    head = PlayerWeights(
+        from_option=np.zeros((len(OPTION_COLUMNS), UNITS), np.float32),
+        from_step=np.zeros((len(OP_COLUMNS), UNITS), np.float32),
+        to_logit=-to_score,
+        linear=np.zeros((1, len(OPTION_COLUMNS)), np.float32),
+        hidden=np.zeros((1, UNITS), np.float32),
     )
-    head = HeadWeights(*(np.zeros(shape, np.float32) for shape in shapes))
-    head.from_option[READ_OPTIONS], head.from_step[READ_STEPS] = (
-        from_option.reshape(-1, UNITS),
-        from_step.reshape(-1, UNITS),
-    )
-    head.to_logit[:], head.linear[0, READ_OPTIONS] = -to_score, -linear
+    head.from_option[READ_OPTIONS] = from_option.reshape(-1, UNITS)
+    head.from_step[READ_STEPS] = from_step.reshape(-1, UNITS)
+    head.linear[0, READ_OPTIONS] = -linear
     return head, priority.reshape(2, -1)
 
 
@@ -74,14 +56,16 @@ class SweepPolicy:
 
     def __call__(self, problem: Problem, budget: Budget) -> Plan:
         rng, (count, width) = np.random.default_rng(budget.seed), problem.seconds.shape
-        ops = np.arange(count)
-        for s, run, opening in sweeps_in_runs(budget, Openings(problem, Sweeper(problem)), RUN_LENGTH):
+        weights = self.stored.tensors[REGIMES[regime_of(problem.tables)]]
+        # Each op is a group of its own, all read row 0 of the weights, and each takes its likeliest device.
+        leader, row_of, uniforms = np.arange(count)[None], np.zeros((1, count)), np.zeros((1, count))
+
+        def with_noise(run: int) -> tuple[np.ndarray, Player]:
             noise = rng.standard_normal(sum(SIZES), np.float32) * (NOISE if run else 0)
-            head, s.priority[:] = _unpack(self.stored.tensors[REGIMES[s.grown.regime]] + noise)
-            _begin(s, opening)
-            walk = new_walk(ops, ops[None], 0 * ops[None], np.zeros((1, count)), width, 0, 0)
-            play_episodes(s, np.array([s.address]), head, walk)
-        return budget.best_plan()
+            head, priority = _unpack(weights + noise)
+            return priority, new_player(head, leader, row_of, uniforms, width, temperature=0, sure=0)
+
+        return best_of_runs(budget, Openings(problem, Sweeper(problem)), RUN_LENGTH, with_noise)
 
     def save(self, path: PathLike) -> None:
         self.stored.save(path)

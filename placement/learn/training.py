@@ -3,33 +3,36 @@
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from placement.budget import check_limits
+from placement.budget import BudgetSpent, Meter, check_limits
 from placement.envs.gym.problems import Problems
-from placement.envs.gym.scoring import Allowance, AllowanceSpent, Timer
+from placement.envs.gym.scoring import PlanTimer
 from placement.envs.problem import Problem
 from placement.envs.threads import one_thread
 from placement.graphs import progress
 from placement.graphs.errors import InputError
 from placement.graphs.files import PathLike, check_writable, naming
-from placement.graphs.loops import clock_without_compiling
 from placement.learn import arguments
-from placement.learn.checkpoint import Position, digest, load_checkpoint, save_checkpoint
+from placement.learn.checkpoint import (
+    Position,
+    digest,
+    has_own_defaults,
+    load_checkpoint,
+    read_checkpoint,
+    save_checkpoint,
+)
 from placement.learn.curves import Curves, check_plot, plot_curves
 from placement.learn.divergence import DivergedError
-from placement.learn.placers import batch_size, share_spent
+from placement.learn.environments import batch_size, describe, fit_to_environment, make_envs
 from placement.learn.policy import Policy, stored_settings
-from placement.learn.policy_file import FORMAT, PolicyFile, read_policy_file
-from placement.learn.reinforce import Reinforce
-from placement.learn.rollout import Rollout, make_envs
+from placement.learn.reinforce import Reinforce, Rollout
 
 Draw = Callable[[np.random.Generator], Problem]
 
@@ -44,7 +47,7 @@ def train(
     seed: int = 0,
     budget: int | None = None,
     seconds: float | None = None,
-    measure: bool | Timer = False,
+    measure: bool | PlanTimer = False,
     validation: Iterable[Problem] | Draw | None = None,
     validate_every: int = 50,
     checkpoint: PathLike | None = None,
@@ -77,37 +80,34 @@ def train(
     changes = arguments.sort_changes(settings)
     functions = [*changes.functions, *(start.functions if start else ())]
     chosen = arguments.choose_settings(method, start, changes.settings, bool(measure))
-    stored = read_policy_file(checkpoint) if checkpoint and Path(checkpoint).exists() else None
-    if checkpoint and stored and _first_version(stored) == 1:  # the method's settings were others then
+    has_users_envs, meter = isinstance(problems, VectorEnv), Meter(budget, seconds)
+    source: Any = problems
+    listed = [] if has_users_envs or callable(source) else arguments.list_problems(source)
+    stored = read_checkpoint(checkpoint, listed) if checkpoint else None
+    if checkpoint and stored and has_own_defaults(stored):
         with naming(checkpoint):
             chosen = stored_settings(stored).changed(changes.settings)
 
     with ExitStack() as stack:
-        is_given = isinstance(problems, VectorEnv)
-        listed = (
-            [] if isinstance(problems, VectorEnv) or callable(problems) else arguments.list_problems(problems)
-        )
-        if isinstance(problems, VectorEnv):
+        if has_users_envs:
             if measure:
                 raise InputError("measure belongs to the environments; give it to gymnasium.make_vec")
-            envs: Any = problems
-            chosen = arguments.fit_to_environment(chosen, arguments.describe(envs), changes.settings)
+            envs = source
+            chosen = fit_to_environment(chosen, describe(envs), changes.settings)
         else:
             count = batch_size(chosen, max((len(problem.graph) for problem in listed), default=1), budget)
-            source: Any = listed or problems
-            envs = stack.enter_context(closing(make_envs(chosen, source, count, functions, measure=measure)))
+            envs = make_envs(chosen, listed or source, count, functions, meter, measure=measure)
+            stack.callback(envs.close)
         network = arguments.build_network(chosen, seed, changes.parts, start).to(where)
-        learner = Reinforce(network, envs, arguments.describe(envs).columns)
-        run = _Run(method, learner, listed, functions, seed, budget, seconds)
-        recipe = run.recipe(bool(measure), is_given, stored)
+        learner = Reinforce(network, envs, describe(envs).columns)
+        run = _TrainingRun(method, learner, listed, functions, seed, meter, has_users_envs)
+        recipe = run.recipe(bool(measure))
         if checkpoint and stored:
             run.at = load_checkpoint(checkpoint, stored, learner, recipe)
-        if not is_given:
-            envs.episodes.allowance = Allowance(budget or np.inf, run.at.evaluations)
 
         def save() -> None:
             if checkpoint:
-                save_checkpoint(checkpoint, run.policy(), learner, recipe, run.at, _first_version(stored))
+                save_checkpoint(checkpoint, run.policy(), learner, recipe, run.at, stored)
 
         held_out = _held_out(validation)
         log = stack.enter_context(Curves(curves, tensorboard, run.at.updates))
@@ -125,77 +125,99 @@ def train(
     return run.policy()
 
 
-def _first_version(stored: PolicyFile | None) -> int:
-    """Of the format in which a run began."""
-    return 1 if stored and 1 in (stored.version, stored.facts.get("first_version")) else FORMAT.version
-
-
 @dataclass
-class _Run:
+class _TrainingRun:
     method: str
     learner: Reinforce
     listed: list[Problem]  # empty if they are drawn
     functions: list[Callable]
     seed: int
-    budget: int | None
-    seconds: float | None
+    meter: Meter
+    has_users_envs: bool
 
     def __post_init__(self) -> None:
-        self.at, self._description = Position(), arguments.describe(self.learner.envs)
+        self.at, self._description = Position(), describe(self.learner.envs)
         self._before_step: Position | None = None
         names = list(dict.fromkeys(problem.graph.name for problem in self.listed))
         self._record: dict[str, Any] = {
             "seed": self.seed,
             "measured": bool(self._description.options.measure),
-            "processor": next(self.learner.network.parameters()).device.type,
+            "processor": self.learner.network.device.type,
             "graphs": names or [self._description.problems],
         }
 
-    def recipe(self, measure: bool, has_users_envs: bool, stored: PolicyFile | None) -> dict[str, Any]:
+    def recipe(self, measure: bool) -> dict[str, Any]:
         """What a checkpoint must share with this run to resume it."""
-        recipe = {name: getattr(self, name) for name in ("method", "seed", "budget", "seconds")}
-        recipe |= {"measure": measure, **asdict(self.learner.settings), "problem_count": len(self.listed)}
-        recipe["environments"] = self.learner.envs.num_envs if has_users_envs else None
-        # A version 1 digest of estimated costs is of that version's estimates.
-        if not (stored and stored.version == 1 and any("estimated" in p.costs.sources for p in self.listed)):
-            recipe["problems"] = digest(self.listed) if self.listed else self._description.problems
-        return recipe
+        return {
+            "method": self.method,
+            "seed": self.seed,
+            "budget": self.meter.evaluations,
+            "seconds": self.meter.seconds,
+            "measure": measure,
+            **asdict(self.learner.settings),
+            "problem_count": len(self.listed),
+            "environments": self.learner.envs.num_envs if self.has_users_envs else None,
+            "problems": digest(self.listed) if self.listed else self._description.problems,
+        }
 
     def policy(self) -> Policy:
         return Policy(self.method, self.learner.network, asdict(self.at) | self._record, self.functions)
 
-    @property
-    def share_done(self) -> float:
-        if self.budget is None and self.seconds is None:
-            return self.at.updates / self.learner.settings.updates
-        return share_spent(self.at.evaluations, self.budget, self.at.seconds, self.seconds)
+    def _share_done(self) -> float:
+        if self.meter.has_limit:
+            return self.meter.share_spent
+        return self.at.updates / self.learner.settings.updates
 
     def finish(
         self, log: Curves, held_out: list[Problem], validate_every: int, save: Callable, save_seconds: float
     ) -> None:
-        saved_at = self.at.seconds
         with one_thread(), _interrupts_between_updates() as interrupted:
-            while self.share_done < 1:
-                before = self.at
-                self.at, row = _update(self.learner, self.listed, self.seed, self.at, self.share_done)
-                self._before_step = before if row else self._before_step
-                if is_last := self.share_done >= 1:
-                    self.learner.check_weights()
-                if row and held_out and (self.at.updates % validate_every == 0 or is_last):
-                    score = _validate(self.policy(), held_out)
-                    row["validation_over_unsplit"] = self._record["validation_over_unsplit"] = score
-                if row:
-                    log.add(row)
-                progress.report(
-                    f"training: {min(self.share_done, 1):.0%}, {self.at.evaluations:,} evaluations"
-                )
-                stopping = interrupted()
-                if stopping or is_last or self.at.seconds - saved_at >= save_seconds:
-                    log.flush()
-                    save()
-                    saved_at = self.at.seconds
+            self.meter.resume(self.at.evaluations, self.at.seconds)
+            share, saved_at = self._share_done(), self.at.seconds
+            while share < 1:
+                row = self._update(share)
+                share = self._share_done()
+                with self.meter.paused():
+                    if is_last := share >= 1:
+                        self.learner.check_weights()
+                    if row and held_out and (self.at.updates % validate_every == 0 or is_last):
+                        score = _validate(self.policy(), held_out)
+                        row["validation_over_unsplit"] = self._record["validation_over_unsplit"] = score
+                    if row:
+                        log.add(row)
+                    progress.report(f"training: {share:.0%}, {self.at.evaluations:,} evaluations")
+                    stopping = interrupted()
+                    if stopping or is_last or self.at.seconds - saved_at >= save_seconds:
+                        log.flush()
+                        save()
+                        saved_at = self.at.seconds
                 if stopping:
                     raise KeyboardInterrupt
+
+    def _update(self, share: float) -> dict[str, Any]:
+        """Take one update, and return its row of the curves. There is none if the budget ends midway."""
+        meter, done, options = self.meter, self.at.updates, {}
+        if self.listed:  # each epoch takes them in a new order
+            epoch, turn = divmod(done, len(self.listed))
+            shuffled = np.random.default_rng([self.seed, 1, epoch]).permutation(len(self.listed))
+            options["problem"] = int(shuffled[turn])
+        try:
+            rollouts = self.learner.update(np.random.default_rng([self.seed, 2, done]), share, options)
+        except BudgetSpent:
+            self.at = Position(done, meter.spent, meter.elapsed)
+            return {}
+        if self.has_users_envs:  # they may be in other processes, so they report their evaluations
+            meter.spent += sum(int(rollout.info["evaluations"].sum()) for rollout in rollouts)
+        self._before_step, self.at = self.at, Position(done + 1, meter.spent, meter.elapsed)
+        row: dict[str, Any] = {
+            "update": self.at.updates,
+            "evaluations": self.at.evaluations,
+            "training_seconds": round(self.at.seconds, 3),
+            **options,
+        }
+        if self.listed:
+            row["graph"] = self.listed[options["problem"]].graph.name
+        return row | _figures(rollouts)
 
     def fall_back(self, cause: DivergedError, checkpoint: PathLike | None) -> DivergedError:
         """Undo the latest step, and give the error to raise."""
@@ -209,31 +231,6 @@ class _Run:
         )
         error.last_good = self.policy()
         return error
-
-
-def _update(
-    learner: Reinforce, listed: Sequence[Problem], seed: int, at: Position, share_done: float
-) -> tuple[Position, dict[str, Any]]:
-    """The run's next position, and a row of its curves. There is none if the budget ends midway."""
-    started, which = clock_without_compiling(), {}
-    if listed:
-        epoch, turn = divmod(at.updates, len(listed))
-        which["problem"] = int(np.random.default_rng([seed, 1, epoch]).permutation(len(listed))[turn])
-    try:
-        rollouts = learner.update(np.random.default_rng([seed, 2, at.updates]), share_done, which)
-    except AllowanceSpent as end:
-        return Position(at.updates, end.args[0], at.seconds + clock_without_compiling() - started), {}
-    evaluations = at.evaluations + sum(int(rollout.info["evaluations"].sum()) for rollout in rollouts)
-    at = Position(at.updates + 1, evaluations, at.seconds + clock_without_compiling() - started)
-    row: dict[str, Any] = {
-        "update": at.updates,
-        "evaluations": evaluations,
-        "training_seconds": round(at.seconds, 3),
-        **which,
-    }
-    if listed:
-        row["graph"] = listed[which["problem"]].graph.name
-    return at, row | _figures(rollouts)
 
 
 def _figures(rollouts: Sequence[Rollout]) -> dict[str, float]:

@@ -1,58 +1,59 @@
 """The two-way sweep with a fixed rule: a list scheduler that runs forwards and backwards in turn."""
 
 import itertools
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable
 
 import numpy as np
 
 from placement.budget import Budget
-from placement.envs.gym.construct.state import PRIORITY, Openings, Sweep, Sweeper
-from placement.envs.gym.construct.sweep import advance, begin
+from placement.envs.gym.construct.driver import Sweeps
+from placement.envs.gym.construct.player import Player
+from placement.envs.gym.construct.state import PRIORITY, Openings
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
-from placement.graphs.loops import compiled, sized
 from placement.placers.list_scheduling import repair
 
 DEFAULT_SWEEPS = 16
 PRIORITY_NOISE = 0.04  # makes the runs differ, once each opening has had one
-STEPS_PER_OPTION = 60
-
-
-@compiled
-def _follow_rule(s: Sweep, opening: bool) -> None:
-    begin(s, opening)
-    for _ in range(len(s.ops)):
-        advance(s, s.cursor[0].favourite)
-
-
-def sweeps_in_runs(budget: Budget, openings: Openings, length: int) -> Iterator[tuple[Sweep, int, bool]]:
-    """A sweep to fill, the number of its run, and whether it opens the run. Each is then scored once."""
-    problem, count, new_pair = (
-        budget.problem,
-        budget.evaluations or DEFAULT_SWEEPS,
-        lru_cache(1)(Sweeper.new_pair),
-    )
-    for run, step in map(divmod, itertools.count(), itertools.repeat(length)):
-        pair = new_pair(openings.sweeper(run))
-        yield (s := pair[(run + step) % 2]), run, step == 0
-        devices, order = s.grown.placement, s.grown.order
-        is_last = budget.spent + 1 >= count or budget.exhausted
-        if is_last and s.grown.has_limits and not (budget.candidates and budget.candidates[0].feasible):
-            devices, order = repair(problem, devices, order)
-        budget.evaluate(devices, order)
-        if is_last:
-            return
+STEPS_PER_OPTION = 60  # the work of trying one op on one device, as `sized` counts it
 
 
 def sweep(problem: Problem, budget: Budget) -> Plan:
     """Each sweep reads how the last one laid out the rest of the graph. No score steers them."""
-    rng = np.random.default_rng(budget.seed)
-    steps = (
-        problem.seconds.size * STEPS_PER_OPTION * min(budget.evaluations or DEFAULT_SWEEPS, DEFAULT_SWEEPS)
-    )
-    openings = Openings(problem)
-    for s, run, opening in sweeps_in_runs(budget, openings, DEFAULT_SWEEPS // openings.count):
-        s.priority[:] = PRIORITY + rng.normal(0, PRIORITY_NOISE * (run >= openings.count), s.priority.shape)
-        sized(_follow_rule, steps)(s, opening)
+    rng, openings = np.random.default_rng(budget.seed), Openings(problem)
+
+    def by_rule(run: int) -> tuple[np.ndarray, None]:
+        return PRIORITY + rng.normal(0, PRIORITY_NOISE * (run >= openings.count), PRIORITY.shape), None
+
+    return best_of_runs(budget, openings, DEFAULT_SWEEPS // openings.count, by_rule)
+
+
+def best_of_runs(
+    budget: Budget,
+    openings: Openings,
+    length: int,
+    prepare: Callable[[int], tuple[np.ndarray, Player | None]],
+) -> Plan:
+    """Runs of `length` sweeps, each scored once. From a run's number, `prepare` gives a sweep's priority
+    weights, and its player or None for the rule. If nothing fits by the last sweep, that one is repaired.
+    """
+    problem, count = budget.problem, budget.evaluations or DEFAULT_SWEEPS
+    work = problem.seconds.size * STEPS_PER_OPTION * min(count, DEFAULT_SWEEPS)
+    sweeps, node_of = Sweeps(1, len(problem.cluster), work), np.arange(len(problem.graph))
+    for number in itertools.count():
+        run, turn = divmod(number, length)
+        priority, player = prepare(run)
+        if turn == 0:
+            sweeps.open([0], [openings], run, priority)
+        else:
+            sweeps.follow([0], [0], priority)
+        sweeps.finish(player, node_of)
+        grown = sweeps.current[0].grown
+        devices, order = grown.placement, grown.order
+        is_last = budget.spent + 1 >= count or budget.exhausted
+        if is_last and grown.has_limits and not (budget.candidates and budget.candidates[0].feasible):
+            devices, order = repair(problem, devices, order)
+        budget.evaluate(devices, order)
+        if is_last:
+            break
     return budget.best_plan()

@@ -13,12 +13,12 @@ from placement.graphs.structs import Struct
 # One place in the order: what comes before it, what crosses it, the next place where less does, and the
 # last at which a stage that starts here still fits a capped device.
 BORDER = record("work weights seconds", "next_cheaper reach")
-# Columns of Borders.ahead: the next op starts a stage on a capped device, or runs on one with no cap.
+# Columns of StageBorders.ahead: the next op starts a stage on a capped device, or runs on one with no cap.
 CAPPED, UNCAPPED = range(2)
 NO_DEVICE_SLOWNESS = 1e3  # stands in for a device with no cap, where there is none
 
 
-class Borders(Struct):
+class StageBorders(Struct):
     """In one direction. `ahead` is empty unless capped devices have memory limits.
 
     It is an optimistic table, like that of lookahead.py: the seconds that cuts and slower devices add to the
@@ -30,13 +30,13 @@ class Borders(Struct):
     slowness: np.ndarray  # by the number of capped devices left, of the one to use next
 
 
-def no_borders() -> Borders:
-    return Borders(np.zeros(0, BORDER), np.zeros((0, 0, 2)), np.zeros(0))
+def no_borders() -> StageBorders:
+    return StageBorders(np.zeros(0, BORDER), np.zeros((0, 0, 2)), np.zeros(0))
 
 
 def find_borders(
     problem: Problem, order: np.ndarray, transfer: np.ndarray, slowness: np.ndarray
-) -> tuple[Borders, Borders]:
+) -> tuple[StageBorders, StageBorders]:
     """Forward, then backward. `transfer` is each tensor's typical cost of a cut."""
     g, t, count = problem.graph.arrays, problem.tables, len(order)
     users = np.bincount(g.weights, minlength=len(g.weight_bytes)).clip(1)
@@ -49,7 +49,7 @@ def find_borders(
     )
     live = _crossing(g, order, g.tensor_bytes)[:-1] + g.op_output_bytes[order]
 
-    def one_way(step: int) -> Borders:
+    def one_way(step: int) -> StageBorders:
         places, ops = np.zeros(count + 1, BORDER), np.ascontiguousarray(order[::step], np.int64)
         places["work"][1:], places["weights"][1:] = np.cumsum(fastest[ops]), np.cumsum(held[ops])
         places["seconds"] = seconds[::step]
@@ -57,7 +57,7 @@ def find_borders(
         if capacity == np.inf:
             return no_borders()._replace(places=places)
         sized(_fill_reach, count)(g, ops, live[::step].copy(), capacity, places)
-        found = Borders(places, np.zeros((len(by_left), count + 1, 2)), by_left)
+        found = StageBorders(places, np.zeros((len(by_left), count + 1, 2)), by_left)
         sized(_fill_ahead, count * len(by_left))(found)
         return found
 
@@ -115,7 +115,7 @@ def _fill_reach(
 
 
 @compiled(allocates=True)
-def _fill_ahead(b: Borders) -> None:
+def _fill_ahead(b: StageBorders) -> None:
     """From the end, for each number of capped devices left. `ends` holds the window's best places to cut."""
     count = len(b.places) - 1
     ends, costs = np.zeros(count + 1, np.int64), np.zeros(count + 1)
@@ -140,7 +140,7 @@ def _fill_ahead(b: Borders) -> None:
 
 
 @inlined
-def cost_of_ending(b: Borders, left: int, place: int, slowness: float) -> float:
+def cost_of_ending(b: StageBorders, left: int, place: int, slowness: float) -> float:
     """Of a stage, at this place and with all that follows, as if it had run from the start of the order."""
     rest = min(b.ahead[left, place, CAPPED], b.ahead[left, place, UNCAPPED])
     return (slowness - 1) * b.places[place].work + b.places[place].seconds + rest

@@ -6,7 +6,7 @@ way, and so knows how the rest of the graph was last laid out. "Next" and "ahead
 
 import numpy as np
 
-from placement.envs.gym.construct.borders import Borders, find_borders, no_borders
+from placement.envs.gym.construct.borders import StageBorders, find_borders, no_borders
 from placement.envs.orders import block_order, fastest_seconds, mean_transfer_seconds
 from placement.envs.problem import Problem
 from placement.envs.simulator.growing import Growing, directions, new_growing
@@ -142,7 +142,7 @@ class SweepCosts(Struct):
     speed_rank: np.ndarray  # (devices,)
     position: np.ndarray  # (ops,) in the fixed order
     node_end: np.ndarray  # (ops,) the last op of the op's node
-    borders: Borders
+    borders: StageBorders
 
 
 class Sweep(Struct):

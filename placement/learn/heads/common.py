@@ -12,7 +12,8 @@ from placement.learn.grouping import Grouping
 from placement.learn.instance import DEVICE_COLUMNS, Instance
 
 PREFERENCES = 1 + DEVICE_COLUMNS
-# Values of Context.sure. A near-certain draw has no gradient to speak of, and no probability reaches 2.
+# Values of Context.sure. Training drops near-certain draws, which have almost no gradient. No probability
+# reaches 2, so with that none is dropped.
 KEEP_UNSURE, KEEP_ALL = 0.998, 2.0
 
 
@@ -20,10 +21,11 @@ class Context(NamedTuple):
     instance: Instance
     inputs: Tensor  # (nodes, width) before the encoder
     z: Tensor  # (nodes, width) after it
-    encode_at: Callable[[Tensor, np.ndarray], Tensor]  # see Network.encode_at
+    encode_at: Callable[[Tensor, np.ndarray], Tensor]  # runs the encoder again: see PolicyNetwork.start
     grouping: Grouping
     sampler: Sampler
     sure: float  # a draw at least this likely need not be kept
+    takes_player: bool  # whether the environment accepts a compiled Player as one action for all steps
 
     def describe_groups(self) -> Tensor:
         """(rows, 2 * width). The first node keeps a group recognisable while other members come and go."""
@@ -46,7 +48,9 @@ class Context(NamedTuple):
 class Actor(Protocol):
     step_of: np.ndarray  # (samples, nodes) the step at which each node got its device
 
-    def act(self, observation: Mapping[str, Any]) -> np.ndarray: ...
+    def act(self, observation: Mapping[str, Any]) -> Any:
+        """The actions for the environment's `step`."""
+        ...
 
     def choices(self) -> Choices:
         """Once the episodes are over: the draws that it kept, with gradients."""

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from placement.envs.gym.construct.env import ConstructEpisodes
+from placement.envs.gym.construct.player import UNDECIDED, Player, PlayerWeights, new_player
 from placement.envs.gym.construct.state import OP_COLUMNS, OPTION_COLUMNS
 from placement.learn.choices import Choices, log_softmax, to_numpy
-from placement.learn.compiled import UNDECIDED, HeadWeights, new_walk, play_episodes
 from placement.learn.heads.common import Context
 
 UNITS = 32
@@ -24,8 +23,8 @@ class ScheduleHead(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        # ReLU units here can all fall silent, which cuts the encoder off for good.
         outputs = len(OPTION_COLUMNS) + UNITS
+        # Tanh, because ReLU units here can all fall silent, and then no gradient reaches the encoder again.
         self.by_group = nn.Sequential(
             nn.Linear(2 * width, 2 * width), nn.Tanh(), nn.Linear(2 * width, outputs)
         )
@@ -73,7 +72,7 @@ class ConstructActor:
         logits = self._logits(self._row_of.ravel()[slots], options, step, mask)
         return log_softmax(logits, self._context.instance.tensor(mask > 0))
 
-    def act(self, observation: Mapping[str, Any]) -> np.ndarray:
+    def act(self, observation: Mapping[str, Any]) -> Any:
         node, mask = observation["node"], observation["action_mask"][:, : self._width]
         samples = np.arange(len(node))
         leader = self._context.grouping.leader[samples, node]
@@ -103,30 +102,40 @@ class ConstructActor:
 
 
 class ScheduleActor(ConstructActor):
+    """Where the environment allows it, its one action is a Player that makes the same draws far sooner."""
+
     _head: ScheduleHead
 
     def __init__(self, head: ScheduleHead, context: Context) -> None:
         super().__init__(head, context)
         self._terms = head.group_terms(self._groups)
+        self._player: Player | None = None
 
     def _logits(self, rows: np.ndarray, options: np.ndarray, step: np.ndarray, mask: np.ndarray) -> Tensor:
         tensor = self._context.instance.tensor
         linear, hidden = (term.index_select(0, tensor(rows)) for term in self._terms)
         return self._head.logits(linear, hidden, tensor(options), tensor(step)) / self._context.sampler.heat
 
-    def play_compiled(self, episodes: ConstructEpisodes) -> np.ndarray:
-        """All steps of episodes that have just begun. Returns their (samples, steps) rewards."""
+    def act(self, observation: Mapping[str, Any]) -> Any:
         head, context = self._head, self._context
+        if not context.takes_player:
+            return super().act(observation)
         (linear, hidden), heat = self._terms, context.sampler.heat
-        arrays = map(
-            to_numpy, (head.from_option, head.from_step, GAIN * head.to_logit / heat, linear / heat, hidden)
+        weights = PlayerWeights(
+            from_option=to_numpy(head.from_option),
+            from_step=to_numpy(head.from_step),
+            to_logit=to_numpy(GAIN * head.to_logit / heat),
+            linear=to_numpy(linear / heat),
+            hidden=to_numpy(hidden),
         )
-        weights = HeadWeights(*arrays, np.zeros((2, UNITS), np.float32))  # type: ignore[call-arg]
-        groups = episodes.prepared[0].nodes.coarse.node_of, context.grouping.leader, self._row_of
-        walk = new_walk(*groups, self._uniforms, self._width, context.sampler.temperature, context.sure)
-        count = play_episodes(episodes.sweeps[0], episodes.addresses, weights, walk)
-        self.step_of = walk.step_of
-        self._kept = [
-            [part[:count] for part in (*walk.draws.T, walk.seen.options, walk.seen.ops, walk.seen.mask)]
-        ]
-        return episodes.rewards_after(walk.estimates)
+        leader, temperature = context.grouping.leader, context.sampler.temperature
+        self._player = new_player(
+            weights, leader, self._row_of, self._uniforms, self._width, temperature, context.sure
+        )
+        self.step_of = self._player.step_of
+        return self._player
+
+    def choices(self) -> Choices:
+        if self._player is not None:
+            self._kept = [self._player.kept()]
+        return super().choices()

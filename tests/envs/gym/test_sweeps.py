@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import placement as pl
-from tests.builders import MB, MS, chain, graph_of, two_devices
+from tests.builders import MB, MS, chain, graph_of, random_problem, two_devices
 
 
 def sweep(problem, choose, **options):
@@ -67,3 +67,16 @@ def test_devices_that_take_turns_run_all_that_they_can_in_each(opening):
         pl.Problem(graph, cluster), lambda _, seen: int(graph.ops[seen["op"]].name in "xyz"), opening=opening
     )[0]
     assert ["".join(stage.ops) for stage in env.plan().stages] == ["abc", "xyz"]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_method_sweep_takes_the_steps_that_the_environments_rule_takes(seed):
+    problem = random_problem(np.random.default_rng(seed), 25, 3, limits=False)
+    env = gym.make("placement/Construct-v0", problem=problem, max_devices=4).unwrapped
+    stepped = []
+    for turn in range(3):
+        env.reset(options={"follow": turn > 0})
+        # There is no device 3, so the rule chooses.
+        stepped.append([env.step(3)[4] for _ in problem.graph.ops][-1]["predicted_seconds"])
+        plan = pl.place(problem, "sweep", budget=turn + 1)
+        assert plan.results["predicted_seconds"] == pytest.approx(min(stepped))

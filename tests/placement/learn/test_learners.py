@@ -9,6 +9,7 @@ import torch
 import placement as pl
 from placement.graphs import progress
 from placement.learn.settings import PRESETS
+from placement.methods import find_placer
 from tests.builders import MB, MS, chain, diamond, graph_of, random_graph, two_devices
 from tests.real_devices import CLUSTERS, even_problem, load, shared_constant
 
@@ -37,18 +38,42 @@ def three_jobs():
     )
 
 
+def five_jobs():
+    """A list scheduler parts the two long jobs, and takes 7 ms. With them on one device, it takes 6 ms."""
+    return pl.Problem(graph_of(dict(zip("abcde", (3, 3, 2, 2, 2), strict=True))), two_devices())
+
+
 @pytest.mark.parametrize(
-    ("method", "changes"),
+    ("toy", "best_ms", "method", "changes"),
     [
-        *((method, {}) for method in PRESETS if method != "rnn"),
-        ("rnn", {"updates": 120}),
-        *(("placeto", {"encoder": name}) for name in ("position", "dagnn")),
-        ("placeto", {"head": "stepwise", "max_nodes": 1024, "baseline": "optimistic", "samples": 32}),
+        (five_jobs, 6, "hsdag", {}),  # the rule that it starts from already solves the other toy
+        *((three_jobs, 2, method, {}) for method in PRESETS if method not in ("hsdag", "rnn")),
+        (three_jobs, 2, "rnn", {"updates": 120}),
+        *((three_jobs, 2, "placeto", {"encoder": name}) for name in ("position", "dagnn")),
+        (three_jobs, 2, "placeto", {"head": "stepwise", "max_nodes": 1024, "samples": 32}),
     ],
 )
-def test_each_learner_solves_a_toy(method, changes):
-    policy = pl.train([three_jobs()], method, **{"updates": 60} | changes)
-    assert typical(three_jobs(), policy) == pytest.approx(2 * MS)
+def test_each_learner_solves_a_toy_that_it_fails_untrained(toy, best_ms, method, changes):
+    untrained = pl.train([toy()], method, **changes | {"updates": 1, "learning_rate": 1e-9})
+    trained = pl.train([toy()], method, **{"updates": 60} | changes)
+    assert typical(toy(), untrained) > 1.1 * best_ms * MS
+    assert typical(toy(), trained) == pytest.approx(best_ms * MS)
+
+
+def test_hsdag_learns_while_it_searches():
+    """Luck finds the best plan of a toy, but only learning makes nearly every sample that good."""
+    sampled = []
+
+    class Recording(pl.Budget):
+        def evaluate(self, devices, orders=None):
+            scores = super().evaluate(devices, orders)
+            sampled.extend(scores.seconds)
+            return scores
+
+    problem = five_jobs()
+    find_placer("hsdag")(problem, Recording(problem, evaluations=960))
+    is_best = np.isclose(sampled, 6 * MS)
+    assert is_best[:8].mean() < 0.5 and is_best[-160:].mean() > 0.75
 
 
 @pytest.mark.parametrize("method", ["hsdag", "placeto"])

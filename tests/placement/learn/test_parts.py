@@ -11,15 +11,15 @@ import placement as pl
 from placement.envs.gym.observation import COST_COLUMNS
 from placement.envs.threads import one_thread
 from placement.graphs.features import FEATURES
-from placement.learn import credit
 from placement.learn.choices import Choices
 from placement.learn.encoders import ENCODERS
+from placement.learn.environments import make_envs
 from placement.learn.groupers import GROUPERS
 from placement.learn.grouping import group
 from placement.learn.heads import HEADS
-from placement.learn.network import Network
-from placement.learn.reinforce import Reinforce
-from placement.learn.rollout import Reader, make_envs
+from placement.learn.instance import Instance
+from placement.learn.network import PolicyNetwork
+from placement.learn.reinforce import Reinforce, policy_loss, returns_of
 from placement.learn.settings import find_settings
 from placement.learn.structure import EDGE_FEATURES, Structure
 from tests.builders import diamond, graph_of, random_graph, two_devices
@@ -34,9 +34,9 @@ def single_threaded():
 
 
 def instance_of(problem, **changes):
-    network = Network(find_settings("hsdag", changes))
-    envs = make_envs(network.settings, problem, 2)
-    return Reader(envs.columns, network)(envs.reset(seed=0)[0])[1]
+    settings = find_settings("hsdag", changes)
+    envs = make_envs(settings, problem, 2)
+    return Instance(envs.reset(seed=0)[0], envs.columns, settings, CPU)
 
 
 def structure_of(edges, count):
@@ -94,7 +94,7 @@ def test_the_loss_has_the_gradient_of_reinforce_with_an_entropy_bonus():
     log_probs = logits.log_softmax(dim=1)
     row, option, advantages = np.array([0, 1, 1]), np.array([2, 0, 0]), np.array([1.5, -2.0, 0.25])
     choices = Choices(log_probs, row, option, np.arange(3))
-    loss, entropy = choices.loss(advantages, 0.3), choices.entropy
+    loss, entropy = policy_loss(choices, advantages, 0.3), choices.entropy
     plain_entropy = -(log_probs.exp() * log_probs)[row].sum()
     plain = -(log_probs[row, option] * torch.tensor(advantages)).sum() - 0.3 * plain_entropy
     ours, theirs = (torch.autograd.grad(value, logits, retain_graph=True)[0] for value in (loss, plain))
@@ -112,7 +112,7 @@ def test_the_loss_has_the_gradient_of_reinforce_with_an_entropy_bonus():
     ],
 )
 def test_every_weight_gets_gradient(method, changes):
-    network = Network(find_settings(method, changes))
+    network = PolicyNetwork(find_settings(method, changes))
     envs = make_envs(network.settings, tangled(), 16)
     learner = Reinforce(network, envs, envs.columns)
     for seed in range(2):  # a last layer that starts at zero passes nothing back at first
@@ -160,10 +160,10 @@ def test_draws_follow_the_probabilities_that_get_the_gradient(head):
 
 def test_a_choice_answers_for_near_rewards_unless_choices_are_few():
     rewards, settings = np.eye(200)[[150]], find_settings("hsdag", {"discount": 0.5})
-    assert credit.returns(rewards, settings, 1e9, False)[0, [0, 149, 150, 151]] == pytest.approx(
+    assert returns_of(rewards, settings, 1e9, False)[0, [0, 149, 150, 151]] == pytest.approx(
         [0, 0.5, 1, 0], abs=1e-6
     )
-    assert credit.returns(rewards, settings, 0.5, False)[0, [0, 149, 151]].tolist() == [1, 1, 0]
+    assert returns_of(rewards, settings, 0.5, False)[0, [0, 149, 151]].tolist() == [1, 1, 0]
 
 
 def test_an_anchor_is_the_closest_member_of_its_set():

@@ -10,9 +10,11 @@ import torch
 from torch import nn
 
 import placement as pl
+from placement.envs.gym.construct.env import ConstructVectorEnv
 from placement.learn.choices import Sampler
 from placement.learn.heads.common import KEEP_ALL
-from placement.learn.rollout import Reader, play
+from placement.learn.instance import Instance
+from placement.learn.reinforce import play
 from placement.learn.settings import PRESETS
 from tests.builders import MS, diamond, random_problem, two_devices
 from tests.conftest import ROOT
@@ -50,13 +52,50 @@ def test_the_compiled_rollout_equals_stepping(seed):
         sampler = Sampler(np.random.default_rng(seed), heat=4.0)
         for options in ({"opening": int(seed)}, {"follow": 1}):
             observation, _ = source.reset(seed=0, options=options)
-            encoding = network(Reader(envs.columns, network)(observation)[1])
+            encoding = network(Instance(observation, envs.columns, network.settings, network.device))
             rollout = play(network, encoding, source, observation, sampler, KEEP_ALL)
             log_prob = rollout.choices[-1].log_prob(4, encoding.instance.count).detach().numpy()
             yield from (rollout.rewards, rollout.actor.step_of, rollout.info["predicted_seconds"], log_prob)
 
     for compiled, stepped in zip(list(sweeps(envs)), sweeps(wrapped), strict=True):
         assert compiled.any() and compiled == pytest.approx(stepped, rel=1e-4, abs=1e-6)
+
+
+def test_the_default_training_takes_its_rewards_from_step(monkeypatch):
+    step = ConstructVectorEnv.step
+
+    def turned(envs, actions):
+        observation, rewards, *rest = step(envs, actions)
+        return observation, -rewards, *rest
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ConstructVectorEnv, "step", turned)
+        policy = pl.train([unequal()], reward="linear", samples=16, updates=40)
+    assert np.median(policy.sample(unequal()).seconds) == pytest.approx(12 * MS, rel=0.05)
+
+
+def test_a_player_is_refused_once_an_episode_has_moved():
+    envs, network = (
+        gym.make_vec("placement/Construct-v0", 2, problem=unequal()),
+        pl.load_policy("pretrained").network,
+    )
+    observation, _ = envs.reset(seed=0)
+    encoding = network(Instance(observation, envs.columns, network.settings, network.device))
+    envs.step(np.zeros(2, int))
+    with pytest.raises(pl.PlacementError, match="have just begun"):
+        play(network, encoding, envs, observation, Sampler(np.random.default_rng(0)))
+
+
+@pytest.mark.parametrize("method", ["hsdag", "placeto", "rnn"])
+def test_training_stops_at_its_budget_even_within_a_batch(method):
+    assert pl.train([unequal()], method, budget=61).training["evaluations"] == 61
+
+
+def test_a_policy_with_no_limit_adds_its_default_effort_to_what_was_spent():
+    budget, policy = pl.Budget(unequal()), pl.load_policy("pretrained")
+    for spent in (16, 32):
+        policy(budget.problem, budget)
+        assert (budget.spent, budget.evaluations) == (spent, None)
 
 
 @pytest.mark.parametrize("method", ["hsdag", "placeto", "rnn"])
@@ -73,6 +112,7 @@ def test_wrapped_single_environments_train_over_a_distribution(method):
         max_nodes=20,
     )
     policy = pl.train(envs, method, updates=2, validation=pl.problems("cnn", "valid", ops=25, count=2))
+    assert policy.training["evaluations"] >= 2 * 3
     assert steps and policy.training["updates"] == 2 and policy.training["validation_over_unsplit"] > 0
 
 
