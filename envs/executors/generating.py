@@ -52,6 +52,10 @@ class SplitGenerator:
                 value = tensor.detach().to(site_of[parts.owner(name).path].device)
                 is_parameter = isinstance(tensor, torch.nn.Parameter)
                 moved[id(tensor)] = torch.nn.Parameter(value, requires_grad=False) if is_parameter else value
+        for module in parts.model.modules():  # a copy of a hook would record where nobody looks
+            moved |= {
+                id(x): x for x in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+            }
         self.model, self._sizes = copy.deepcopy(parts.model, moved), sizes
         for path, module in self.model.named_modules():
             part = parts.owner(path)

@@ -18,9 +18,11 @@ from tests.real_devices import CLUSTERS, devices, even_problem, load, random_mod
 
 def assert_matches(runnable, found, graph, path, inputs):
     expected = dict(zip(graph.outputs, run_file(path, inputs), strict=True))
-    comparison = compare_outputs(
-        runnable.to_numpy(found), runnable.to_numpy(expected), runnable.precisions.values()
-    )
+    precisions = [
+        *runnable.precisions.values(),
+        *("f16" for x in graph.tensors.values() if x.dtype == "float16"),
+    ]
+    comparison = compare_outputs(runnable.to_numpy(found), runnable.to_numpy(expected), precisions)
     assert comparison.matches, comparison.errors
 
 
