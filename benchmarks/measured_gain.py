@@ -9,6 +9,7 @@ each runtime's own API. For a pair of models, the rival runs one after the other
 
 import argparse
 import itertools
+import runpy
 import tempfile
 from pathlib import Path
 
@@ -69,7 +70,12 @@ def study(spec, args, folder):
         command("place", *models, "-o", path, *dim_flags(dims), *given)
     plan = pl.load_plan(path)
     rivals = rival_calls([as_file(model, graph, folder) for model in models], inputs)
-    with pl.compile_plan(graph, plan) as placed:
+    if args.export:
+        command("export", *models, path, "--to", "onnx", "-o", folder / "export")
+        placed = runpy.run_path(str(folder / "export" / "placed_model.py"))["PlacedModel"]()
+    else:
+        placed = pl.compile_plan(graph, plan)
+    with placed:
         timed = time_in_turns({"plan": lambda: placed(inputs), **rivals}, args.seconds, args.rounds)
 
     totals = {"plan": timed["plan"]}
@@ -80,13 +86,15 @@ def study(spec, args, folder):
     shown = [totals.get(key) for key in ("plan", *((runtime,) * len(models) for runtime in RUNTIMES))]
     devices = ", ".join(sorted({stage.device for stage in plan.stages}))
     kind = "shards" if plan.rewrites else f"{len(plan.stages)} stages" if len(plan.stages) > 1 else "unsplit"
+    if plan.results["baseline"] == " + ".join(stage.device for stage in plan.stages):
+        kind = "unsplit"
     busy = plan.results["busy_baseline_measured_seconds"] / plan.results["busy_measured_seconds"]
     return [
         spec,
         f"{kind} on {devices}",
         *("fails" if times is None else f"{np.median(times) * 1e3:.1f}" for times in shown),
         f"{min(gains(totals).values()):.2f}x",
-        f"{busy:.2f}x" if len(plan.stages) > 1 else "",
+        f"{busy:.2f}x" if kind != "unsplit" else "",
     ]
 
 
@@ -97,6 +105,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=4.0, help="time to measure each model")
     parser.add_argument("--rounds", type=int, default=15, help="the fewest interleaved rounds")
     parser.add_argument("--saved", action="store_true", help="only time the plans of an earlier run")
+    parser.add_argument("--export", action="store_true", help="time the plan's export, and not compile_plan")
     args = parser.parse_args()
     empty_profile_cache()
 

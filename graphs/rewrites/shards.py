@@ -34,11 +34,12 @@ def shard_sizes(batch: int, shares: Sequence[int]) -> list[int]:
 
 
 def batch_dim(graph: Graph) -> str | None:
-    """The symbolic dimension that looks like a batch: it is named so, or else it leads the first input."""
+    """The symbolic dimension that looks like a batch: it is named so, or else it leads a first input."""
     if graph.source.format != "onnx" or not (sizes := top_of(graph.source.dims)):
         return None
     if not (likely := [name for name in sizes if "batch" in name.lower()]):
-        likely = [shape[0] for shape in graph.source.model.declared.values() if shape][:1]
+        firsts = (next(filter(None, model.source.model.declared.values()), ()) for model in models_of(graph))
+        likely = [shape[0] for shape in firsts if shape]
     return max((name for name in likely if sizes.get(name, 0) > 1), key=sizes.__getitem__, default=None)
 
 

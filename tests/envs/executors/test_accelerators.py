@@ -161,8 +161,8 @@ def intel_laptop(monkeypatch):
         ends = ov.Model([ov.opset13.constant(np.zeros(1)).output(0)], [])
         return Forwarding(core.compile_model(model, "CPU", settings), get_runtime_model=lambda: ends)
 
-    laptop = SimpleNamespace(
-        available_devices=["CPU", *facts], get_property=get_property, compile_model=compile_model
+    laptop = Forwarding(
+        core, available_devices=["CPU", *facts], get_property=get_property, compile_model=compile_model
     )
     monkeypatch.setattr(runner, "openvino_core", lambda: laptop)
     monkeypatch.setattr(openvino_stage, "core", lambda: laptop)

@@ -132,7 +132,8 @@ def test_unusual_values_cross_between_stages(export, tmp_path, kind, target, bac
     _, folder, outcome = export(path, stages, cores(backend, backend), target)
     assert outcome.status == 0, outcome.err
     inputs = samples.inputs_for(graph)
-    for hetero in {False, target == "openvino" and not graph.source.notes}:  # HETERO needs fixed shapes here
+    has_fixed_shapes = all(tensor.shape is not None for tensor in graph.tensors.values())
+    for hetero in {False, target == "openvino" and has_fixed_shapes}:
         with PlacedModel(folder, hetero=hetero) as model:
             for found, expected in zip(model(inputs).values(), samples.run_file(path, inputs), strict=True):
                 np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
@@ -263,7 +264,7 @@ def test_a_provider_that_does_not_start_is_an_error(monkeypatch):
     assert preloaded
 
 
-@pytest.mark.parametrize(("target", "name"), [("onnx", "stage1.onnx"), ("openvino", "model.xml")])
+@pytest.mark.parametrize(("target", "name"), [("onnx", "stage1.onnx"), ("openvino", "stage1.xml")])
 def test_a_write_that_fails_names_its_file(tmp_path, target, name):
     resource = pytest.importorskip("resource")
     graph = pl.load_graph(samples.save(samples.diamond(), tmp_path))
