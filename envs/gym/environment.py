@@ -179,12 +179,23 @@ class PlacementVectorEnv(_Form, VectorEnv):
         return self._outcome(rewards)
 
     def _outcome(self, rewards: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        """What `step` returns. Only the episodes that have just finished have an info."""
-        episodes = self.episodes
+        """What `step` returns."""
+        truncated = np.zeros(self.num_envs, np.bool_)
+        return self.episodes.observe(), rewards, self.episodes.done.copy(), truncated, self._infos()
+
+    def _infos(self) -> dict[str, Any]:
+        """Of the episodes that have just finished, in Gymnasium's form: `_name` marks the rows with a `name`.
+
+        Its own `_add_info` gives the same, and takes a fifth of a step of OneShot-v1.
+        """
         infos: dict[str, Any] = {}
-        for row in np.flatnonzero(episodes.done).tolist():
-            self._add_info(infos, episodes.info(row), row)
-        return episodes.observe(), rewards, episodes.done.copy(), np.zeros(self.num_envs, np.bool_), infos
+        for row in np.flatnonzero(self.episodes.done).tolist():
+            for name, value in self.episodes.info(row).items():
+                if name not in infos:
+                    infos[name] = np.zeros(self.num_envs, type(value))
+                    infos[f"_{name}"] = np.zeros(self.num_envs, np.bool_)
+                infos[name][row], infos[f"_{name}"][row] = value, True
+        return infos
 
     def close_extras(self, **_: Any) -> None:
         if hasattr(self, "episodes"):  # Gymnasium also closes one whose arguments were refused

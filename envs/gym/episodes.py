@@ -128,15 +128,17 @@ class Episodes(ABC):
         if self.options.order == "path":
             orders = longest_path_first(prepared.problem, devices)
         elif orders is None:
-            orders = np.broadcast_to(np.arange(devices.shape[1]), devices.shape)
-        scores, unsplit = self.evaluate(prepared.problem, devices, orders), prepared.unsplit_seconds
+            orders = np.arange(devices.shape[1])[None]  # one for all rows, so that it is checked once
+        scores = self.evaluate(prepared.problem, devices, orders)
+        columns = devices, np.broadcast_to(orders, devices.shape), *(column.tolist() for column in scores)
+        unsplit = prepared.unsplit_seconds
         scored = [
-            ScoredPlacement(own, order, float(seconds), float(excess), int(violations), False, unsplit)
-            for own, order, seconds, excess, violations in zip(devices, orders, *scores, strict=True)
+            ScoredPlacement(own, order, seconds, excess, violations, False, unsplit)
+            for own, order, seconds, excess, violations in zip(*columns, strict=True)
         ]
         if self.options.measure:
             scored = self._measurer.retime(prepared.problem, scored, prepared.unsplit_plan)
-        for row, placed in zip(rows, scored, strict=True):
+        for row, placed in zip(rows.tolist(), scored, strict=True):
             self.scored[row] = placed
         self.evaluations[rows] += 1
         seconds = np.array([self._with_penalties(prepared, placed) for placed in scored])

@@ -93,7 +93,7 @@ def test_the_native_vector_is_many_single_environments_through_their_resets(name
     for _ in range(3 if name == ONE_SHOT else 70):
         actions = native.action_space.sample()
         ours, theirs = native.step(actions), plain.step(actions)
-        assert data_equivalence(ours[:4], theirs[:4]) and ours[4].keys() == theirs[4].keys()
+        assert data_equivalence(ours, theirs)
     assert ours[0] in native.observation_space
 
 
