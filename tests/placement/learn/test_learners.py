@@ -73,7 +73,7 @@ def test_hsdag_learns_while_it_searches():
     problem = five_jobs()
     find_placer("hsdag")(problem, Recording(problem, evaluations=960))
     is_best = np.isclose(sampled, 6 * MS)
-    assert is_best[:8].mean() < 0.5 and is_best[-160:].mean() > 0.75
+    assert is_best[:8].mean() < 0.5 and is_best[-160:].mean() > 0.9
 
 
 @pytest.mark.parametrize("method", ["hsdag", "placeto"])
