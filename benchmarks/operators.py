@@ -8,6 +8,7 @@ OpenVINO, and as a plan. An op with a wrong plan needs a rule in graphs/formats/
 
 import argparse
 import multiprocessing
+import signal
 import tempfile
 import warnings
 from collections import Counter, defaultdict
@@ -29,6 +30,8 @@ NEWEST_OPSET, NEWEST_IR = 23, 11  # that both runtimes read
 ONE_DATA_INPUT = {"Resize", "Upsample", "QuantizeLinear", "DequantizeLinear", "Dropout", "BatchNormalization"}
 ONE_DATA_INPUT |= {"Clip", "Pad", "OneHot", "QLinearConv", "QLinearMatMul"}
 ONLY_SIZES = {"Range", "ConstantOfShape", "HannWindow", "HammingWindow", "BlackmanWindow", "MelWeightMatrix"}
+ONLY_SIZES |= {"Loop"}
+SECONDS_AN_OP = 90
 
 
 def cases_by_op():
@@ -90,6 +93,7 @@ def check_op(op, cases):
     import onnxruntime
     import openvino
 
+    signal.alarm(SECONDS_AN_OP)
     onnxruntime.set_default_logger_severity(4)
     core, cluster = openvino.Core(), pl.Cluster([pl.Device("cpu", backend="openvino", cores=(0,))])
     counts, plain_wrong, plan_wrong = Counter(), set(), set()
@@ -138,18 +142,22 @@ def main():
 
     import placement.proof  # noqa: F401
 
-    totals, rows = Counter(), []
-    for op, cases in cases_by_op().items():
-        if args.ops and op not in args.ops:
-            continue
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as worker:  # a runtime may crash
-            try:
-                counts, plain, plan = worker.submit(check_op, op, cases).result()
-            except BrokenExecutor:
-                counts, plain, plan = Counter(), ["a runtime crashed"], []
-        totals += counts + Counter(ops=bool(counts), plain=bool(counts and plain), plan=bool(plan))
-        rows += [[op, ", ".join(plain), "; ".join(plan)]] if plain or plan else []
-    print_table(["Op", "Wrong on plain OpenVINO", "Wrong as a plan"], rows)
+    totals = Counter()
+
+    def rows():
+        for op, cases in cases_by_op().items():
+            if args.ops and op not in args.ops:
+                continue
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as worker:  # a runtime may crash
+                try:
+                    counts, plain, plan = worker.submit(check_op, op, cases).result()
+                except BrokenExecutor:
+                    counts, plain, plan = Counter(), ["a runtime crashed or hung"], []
+            totals.update(counts, ops=bool(counts), plain=bool(counts and plain), plan=bool(plan))
+            if plain or plan:
+                yield [op, ", ".join(plain), "; ".join(plan)]
+
+    print_table(["Op", "Wrong on plain OpenVINO", "Wrong as a plan"], rows())
     print("\n{ops} ops, {cases} cases, {requests} requests".format_map(totals))
     print("Ops with wrong values: {plain} on plain OpenVINO, {plan} as a plan".format_map(totals))
 

@@ -23,7 +23,7 @@ from placement.envs.measure.timer import time_interleaved
 RANGES = {"batch_size": (1, 4), "sequence_length": (4, 32)}
 SENTENCES = [
     "Where does each op run?",
-    "A plan is kept only if it measures faster, and gives the same values as the model that it was made from.",
+    "A plan is kept only if it measures faster, and gives the same values as the original model.",
     "Yes.",
     "Two towers share no weights, so each can have a core of its own.",
 ]
@@ -75,10 +75,9 @@ def on_openvino():
             [lambda: checked(dict(tokens)), lambda: bare._infer(dict(tokens)), checks], 4.0
         )
     with_checks, without, alone = timed
-    print(f"\nMiniLM whole on OpenVINO: largest error {error}; {np.size(tokens['input_ids'])} tokens take")
-    print(
-        f"{without.speedup_over(with_checks):.3f}x as long with the checks as without ({without.seconds * 1e3:.1f} ms)."
-    )
+    print(f"\nMiniLM whole on OpenVINO: largest error {error}.")
+    print(f"{np.size(tokens['input_ids'])} tokens take {without.seconds * 1e3:.1f} ms unchecked,", end=" ")
+    print(f"and {without.speedup_over(with_checks):.3f} times that with the checks.")
     print(f"With warm caches, the checks alone take {alone.seconds * 1e6:.0f} us.")
 
 
