@@ -153,10 +153,12 @@ class _LevelPass(nn.Module):
         self.key = weights(1, 1, width)  # the query's term is the same for all sources, and cancels
         self.from_own, self.from_sources = weights(width, 3 * width), weights(width, 3 * width)
         self.bias = weights(1, 3 * width)
+        # 0 in policies stored before version 3, which were trained to carry on what the edges had scaled.
+        self.is_bounded = nn.Buffer(torch.ones(()))
 
     def forward(self, x: Tensor, levels: list[Level], terms: list[Tensor]) -> Tensor:
         """`x` is (..., 2, nodes + 2, width), the table that Level describes. `terms` are by level."""
-        width = x.shape[-1]
+        width, is_bounded = x.shape[-1], bool(self.is_bounded)
         inputs = (x @ self.from_own + self.bias).flatten(-3, -2)
         inputs = inputs.index_select(-2, torch.cat([level.nodes for level in levels]))
         by_level = inputs.split([len(level.nodes) for level in levels], dim=-2)
@@ -175,7 +177,8 @@ class _LevelPass(nn.Module):
             own_gates, own_part = own.unflatten(-2, (2, -1)).split([2 * width, width], dim=-1)
             read_gates, read_part = (read @ self.from_sources).split([2 * width, width], dim=-1)
             reset, keep = torch.sigmoid(own_gates + read_gates).chunk(2, dim=-1)
-            merged = torch.lerp(torch.tanh(own_part.addcmul(reset, read_part)), carried, keep)
+            kept = carried if is_bounded else read
+            merged = torch.lerp(torch.tanh(own_part.addcmul(reset, read_part)), kept, keep)
             state = state.index_copy(-2, nodes, merged.flatten(-3, -2))
         return state.view_as(x)
 

@@ -12,7 +12,7 @@ from placement.graphs.errors import InputError, some, unknown
 from placement.graphs.files import PathLike, naming
 from placement.graphs.tensor_file import TensorFormat
 
-FORMAT = TensorFormat("policy", key="device-placement-policy", version=2, command="placement train")
+FORMAT = TensorFormat("policy", key="device-placement-policy", version=3, command="placement train")
 PRETRAINED = Path(__file__).with_name("pretrained.safetensors")
 
 # Each design's reader takes a PolicyFile and returns a Placer. A file picks among these and nothing else.
@@ -51,13 +51,15 @@ def read_policy_file(path: PathLike) -> PolicyFile:
 
 
 def _upgrade(stored: PolicyFile) -> PolicyFile:
-    """Add the settings and the weights that version 1 lacks, at the values with which it places as it did."""
+    """Add the settings and the weights that it lacks, at the values with which it places as it did."""
     if (
-        stored.version > 1
+        stored.version > 2
         or stored.design != "reinforce"
         or not isinstance(stored.facts.get("settings"), dict)
     ):
         return stored
+    if stored.version == 2:
+        return replace(stored, zero_if_absent=("is_bounded",))
     implied = {
         "order": "path",
         "start": "random",
@@ -67,7 +69,7 @@ def _upgrade(stored: PolicyFile) -> PolicyFile:
         "parse_prior": "even",
         "passes": 1,
     }
-    added = ("embed_context.weight", "edges.weight", "local.across", "grouper.edge_score")
+    added = ("embed_context.weight", "edges.weight", "local.across", "grouper.edge_score", "is_bounded")
     facts = {**stored.facts, "settings": implied | stored.facts["settings"]}
     return replace(stored, facts=facts, zero_if_absent=added)
 

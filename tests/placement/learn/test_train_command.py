@@ -178,7 +178,7 @@ def edited(**changes):
         (lambda path: torch.save(LeavesAFile(path.with_name("ran")), path), "not a policy"),
         (with_header(None), "not a placement policy"),
         (with_header("[1"), "damaged"),
-        (with_header('{"version": 3}'), "version 3 is newer"),
+        (with_header('{"version": 4}'), "version 4 is newer"),
         (edited(design=lambda _: "os:system"), "unknown policy design"),
         (edited(facts=lambda facts: {**facts, "settings": {"width": 10**9}}), "width must be"),
         (edited(facts=lambda facts: {**facts, "settings": {"width": 9}}), "wrong shape"),

@@ -93,3 +93,14 @@ def test_damaged_weights_are_refused(tmp_path, damage, cause):
     replace(stored, tensors=damage(stored.tensors)).save(tmp_path / "damaged.safetensors")
     with pytest.raises(pl.InputError, match=rf"damaged\.safetensors: .*{cause}"):
         pl.load_policy(tmp_path / "damaged.safetensors")
+
+
+def test_a_dagnn_policy_of_version_2_computes_what_it_did_also_when_saved_again(tmp_path):
+    policy, problem = (
+        pl.load_policy(SAMPLES / "policy-dagnn-v2.safetensors"),
+        pl.Problem(diamond(), two_devices()),
+    )
+    policy.save(tmp_path / "again")
+    for each in (policy, pl.load_policy(tmp_path / "again")):
+        last = each.sample(problem, count=1, seed=0).embeddings.tolist()[-1]
+        assert last == pytest.approx([-1.411291, 1.652974, 0.409964, -0.403932], abs=1e-4)
