@@ -45,7 +45,7 @@ _ROLES = {name: role for role, names in _TYPES.items() for name in names.split()
 
 def find_kernels(graph: Graph) -> list[tuple[Kernel, ...]]:
     """For each op, its own kernels if it lists them. A view has none."""
-    reader = _Reader(graph)
+    reader = _KernelFinder(graph)
     return [reader.kernels(op) if op.kernels is None else op.kernels for op in graph.ops]
 
 
@@ -58,7 +58,7 @@ def _role(op: Op) -> str:
     return _ROLES.get(op.type.removesuffix("Grad"), "")
 
 
-class _Reader:
+class _KernelFinder:
     """Takes ops in the graph's order."""
 
     def __init__(self, graph: Graph) -> None:

@@ -32,7 +32,7 @@ from placement.graphs.in_memory import name_inputs, trace
 from placement.graphs.ops import GUESS
 
 
-class PlacedModel:
+class PlacedCallable:
     """Call it as the model itself. An ONNX or OpenVINO model returns its outputs by name."""
 
     def __init__(self, graph: Graph, plan: Plan, runnable: Any) -> None:
@@ -60,7 +60,7 @@ class PlacedModel:
 
     def __repr__(self) -> str:
         devices = ", ".join(dict.fromkeys(stage.device for stage in self.plan.stages))
-        return f"<PlacedModel {self.graph.name!r} on {devices}>"
+        return f"<PlacedCallable {self.graph.name!r} on {devices}>"
 
     def reset(self) -> None:
         """Put the model's state back to what it was when it was placed. A PyTorch module's is its buffers."""
@@ -89,7 +89,7 @@ def place_model(
     seed: int = 0,
     measure: bool | None = None,
     dims: Sizes | None = None,
-) -> PlacedModel:
+) -> PlacedCallable:
     """Trace `model(*args, **kwargs)`, place it as `place` does, and return it ready to call.
 
     `cluster` defaults to the devices of this machine. With a `plan`, nothing is profiled or searched.
@@ -109,7 +109,7 @@ def place_model(
     if can_generate(model) and (example is None or (kwargs or {}).get("use_cache", uses_cache(model))):
         if measure:
             raise InputError("a model that generates is placed on estimated costs, and cannot be measured")
-        return PlacedModel(*by_layers(dims or {}, cluster, plan))
+        return PlacedCallable(*by_layers(dims or {}, cluster, plan))
 
     graph = trace(model, args, kwargs, dims=dims or (None if plan is None else ranges_in(plan.shapes)))
     if not isinstance(graph.source.model, TracedProgram) and (type(args) is not tuple or args or kwargs):
@@ -128,7 +128,7 @@ def place_model(
         from placement.envs.executors.torch_calls import PlacedModule
 
         runnable = PlacedModule(runnable, plan, executor.sites)
-    placed = PlacedModel(graph, plan, runnable)
+    placed = PlacedCallable(graph, plan, runnable)
     if can_generate(model):
         placed._by_layers = partial(by_layers, {}, cluster, None)
     return placed

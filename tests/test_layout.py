@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 
 import networkx as nx
 import pytest
@@ -59,6 +60,13 @@ def test_plain_data_imports_nothing_that_measures_or_discovers(module):
     reached = nx.descendants(import_graph(), f"placement.envs.{module}")
     assert reached
     assert [name for name in reached if {"executors", "measure", "discovery"} & set(name.split("."))] == []
+
+
+def test_no_class_name_is_used_twice():
+    paths = (path for top in ("graphs", "envs", "placement") for path in (ROOT / top).rglob("*.py"))
+    modules = (ast.parse(path.read_text(encoding="utf-8")) for path in paths)
+    names = Counter(node.name for module in modules for node in module.body if isinstance(node, ast.ClassDef))
+    assert len(names) > 100 and [name for name, count in names.items() if count > 1] == []
 
 
 def test_the_ranker_does_not_import_the_tuner():

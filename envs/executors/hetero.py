@@ -10,11 +10,11 @@ from placement.envs.executors.runner.openvino_stage import (
     compile_with_affinity,
     openvino_settings,
 )
-from placement.envs.executors.steps import Step
+from placement.envs.executors.steps import SubModel
 from placement.graphs.formats.pieces import join_openvino, whole
 
 
-def compile_hetero(steps: Sequence[Step]) -> OpenVinoStage:
+def compile_hetero(steps: Sequence[SubModel]) -> OpenVinoStage:
     graph = steps[0].model
     model, step_of = join_openvino(graph, [step.ops or () for step in steps])
     affinity = {node: steps[number].device.name for node, number in step_of.items()}
@@ -25,7 +25,7 @@ def compile_hetero(steps: Sequence[Step]) -> OpenVinoStage:
     return OpenVinoStage(compiled, entry, spare_for(piece, steps[0].device))
 
 
-def precisions_of(steps: Sequence[Step]) -> dict[str, str]:
+def precisions_of(steps: Sequence[SubModel]) -> dict[str, str]:
     """A HETERO model does not tell them. Only an NPU is given none."""
     entry = stage_entry(whole(steps[0].model))
     return {

@@ -14,7 +14,7 @@ from placement.envs.executors.runner.errors import RefusedError, RunError
 from placement.envs.executors.runner.onnxruntime_stage import SharedStage
 from placement.envs.executors.runner.routes import ONE_LANE, Choice, Route, Runner
 from placement.envs.executors.runner.stage import CompiledStage
-from placement.envs.executors.steps import Step, steps_of
+from placement.envs.executors.steps import SubModel, steps_of
 from placement.envs.executors.values import describe_ends, example_inputs, our_error, our_errors
 from placement.envs.plan import Plan
 from placement.graphs.errors import InputError
@@ -102,7 +102,7 @@ class _Compiler:
         ]
         return Route(loaders, self._manifest)
 
-    def _compile(self, step: Step) -> CompiledStage:
+    def _compile(self, step: SubModel) -> CompiledStage:
         if step.same_as is not None:
             return SharedStage(stage_entry(step.piece()) | {"same_as": step.same_as})
         backend = cast(StageBackend, find_backend(step.device.backend, step.model))

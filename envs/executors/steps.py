@@ -12,7 +12,7 @@ from placement.graphs.graph import Graph
 
 
 @dataclass(frozen=True)
-class Step:
+class SubModel:
     model: Graph
     device: Device
     ops: tuple[str, ...] | None  # None: the model as its file has it
@@ -26,7 +26,7 @@ class Step:
         return cut(self.model, self.ops, serving=True)
 
 
-def steps_of(graph: Graph, cluster: Cluster, plan: Plan) -> list[Step]:
+def steps_of(graph: Graph, cluster: Cluster, plan: Plan) -> list[SubModel]:
     """`graph` is the model's own, or a rewrite of it. Where no model is cut, each runs as its file has it."""
     if len(plan.stages) == 1:  # a rewrite gains nothing in one stage
         graph = graph.source.original or graph
@@ -35,7 +35,7 @@ def steps_of(graph: Graph, cluster: Cluster, plan: Plan) -> list[Step]:
         graph = plan.graph_for(graph)
         stages = [(stage.device, stage.ops) for stage in gather_state(graph, plan).stages]
     steps = [
-        Step(model, cluster.device(device), tuple(own))
+        SubModel(model, cluster.device(device), tuple(own))
         for device, ops in stages
         for model, own in by_model(graph, ops)
     ]
@@ -46,7 +46,7 @@ def steps_of(graph: Graph, cluster: Cluster, plan: Plan) -> list[Step]:
     return [_uncut(step, steps, cluster, plan.objective) for step in steps]
 
 
-def _uncut(step: Step, steps: list[Step], cluster: Cluster, objective: str) -> Step:
+def _uncut(step: SubModel, steps: list[SubModel], cluster: Cluster, objective: str) -> SubModel:
     """A runtime that has its cores to itself may spin on them while it waits for the next request."""
     own, goal = step.device, tuned_for(step.model, cluster, step.device, objective)
     others = [other.device for other in steps if other is not step]
@@ -54,7 +54,7 @@ def _uncut(step: Step, steps: list[Step], cluster: Cluster, objective: str) -> S
     return replace(step, ops=None, alone_for=None if shares and goal == "latency" else goal)
 
 
-def _with_twins(steps: list[Step]) -> list[Step]:
+def _with_twins(steps: list[SubModel]) -> list[SubModel]:
     """Shards that are one model under two names can run one session, and share its packed weights."""
     from placement.graphs.rewrites.shards import shard_of
 

@@ -14,6 +14,7 @@ import onnx
 from onnx import numpy_helper
 from onnx.external_data_helper import uses_external_data
 
+from placement.graphs.formats.dims import Sizes, ranges_in
 from placement.graphs.formats.onnx_bounds import (
     ANY,
     MOVES,
@@ -79,10 +80,12 @@ class Facts(dict[str, Fact]):
         nodes: Sequence[onnx.NodeProto],
         inputs: Sequence[str],
         values: Mapping[str, Value],
+        dims: Sizes,
     ) -> None:
         """`nodes` are the graph's in topological order, and `inputs` all that a request may give."""
         super().__init__()
         self._values = dict(values)
+        self._has_empty_range = any(low == 0 for low, _ in ranges_in(dims).values())
         self.results: dict[str, Fact] = {}  # as each node gives them, before anything is assumed again
         self.not_finite: set[str] = set()  # values that finite inputs can make NaN or infinite
         self.empty_rows: set[str] = set()  # of softmaxes whose rows a request can mask entirely
@@ -103,6 +106,14 @@ class Facts(dict[str, Fact]):
     def is_known(self, name: str) -> bool:
         """Whether the reader worked its contents out, as it does for arithmetic on shapes."""
         return name in self._values and self._values[name].data is not None
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        """At the top of any ranges. None if it depends on the data."""
+        return self._values[name].shape if name in self._values else None
+
+    def may_be_empty(self, name: str) -> bool:
+        shape = self.shape_of(name)
+        return shape is None or 0 in shape or (self._has_empty_range and self[name].origin > Origin.WEIGHTS)
 
     def keeps_integers(self, node: onnx.NodeProto) -> bool:
         """Whether it is a cast between int32 and int64."""
@@ -207,9 +218,9 @@ class Facts(dict[str, Fact]):
         elif is_quantised(node):
             bounds = range_of(fact.dtype).cut_to(SMALL) if fact.is_integer else ANY
         else:
-            first = self._values.get(node.input[0]) if node.input else None
+            shape = self.shape_of(node.input[0]) if node.input else None
             inputs = [each.bounds for each in given]
-            bounds = bounds_of_output(node, position, inputs, first and first.shape, fact.is_integer)
+            bounds = bounds_of_output(node, position, inputs, shape, fact.is_integer)
         is_some_size = fact.is_integer and not fact.of_request and math.isinf(bounds.size)
         return fact._replace(bounds=bounds.cut_to(SMALL) if is_some_size else bounds)
 

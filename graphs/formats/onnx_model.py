@@ -95,7 +95,7 @@ class OnnxModel:
     @cached_property
     def facts(self) -> Facts:
         inputs = [*(value.name for value in self._proto.graph.input), *self._reading.optional]
-        return Facts(self._proto.graph, self.nodes, inputs, self.values)
+        return Facts(self._proto.graph, self.nodes, inputs, self.values, self._reading.dims)
 
     @cached_property
     def hazards(self) -> Mapping[str, Hazard]:

@@ -90,6 +90,8 @@ def _by_settings(node: onnx.NodeProto, used: Collection[str], facts: Facts) -> s
             return TIES
         case "TopK" | "MaxPool" if gives(1):
             return TIES
+        case "ReduceMax" | "ReduceMin" if facts.may_be_empty(node.input[0]):
+            return "OpenVINO gives another value where there is nothing to reduce"
         case "Mod" if facts[node.input[0]].is_float:
             return "OpenVINO rounds the quotient of large floats"
         case "MaxPool" | "AveragePool" if _pool_differs(node):

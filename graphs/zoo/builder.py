@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 OPSET, IR_VERSION = 17, 8
 
 
-class Builder:
+class OnnxBuilder:
     """A node and its output share a name, such as `query/layer0/MatMul_1`."""
 
     def __init__(self, name: str) -> None:

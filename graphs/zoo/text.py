@@ -6,24 +6,24 @@ from collections.abc import Callable
 import numpy as np
 import onnx
 
-from placement.graphs.zoo.builder import Builder
+from placement.graphs.zoo.builder import OnnxBuilder
 
 VOCABULARY, POSITIONS = 30522, 512
 
 
-def _normalise(b: Builder, x: str, width: int) -> str:
+def _normalise(b: OnnxBuilder, x: str, width: int) -> str:
     scale, shift = b.weight(width, spread=0.02, mean=1), b.weight(width, spread=0.02)
     return b.op("LayerNormalization", x, scale, shift, epsilon=1e-12)
 
 
-def _gelu(b: Builder, x: str) -> str:
+def _gelu(b: OnnxBuilder, x: str) -> str:
     """Spelled as PyTorch exports it, which is the form that runtimes fuse."""
     curve = b.op("Erf", b.op("Div", x, b.constant(math.sqrt(2), np.float32)))
     doubled = b.op("Mul", x, b.op("Add", curve, b.constant(1, np.float32)))
     return b.op("Mul", doubled, b.constant(0.5, np.float32))
 
 
-def _attention(b: Builder, x: str, tokens: int, width: int, heads: int) -> str:
+def _attention(b: OnnxBuilder, x: str, tokens: int, width: int, heads: int) -> str:
     def project(name: str, order: list[int]) -> str:
         with b.scope(name):
             split = b.op("Reshape", b.dense(x, width, width), b.constant([1, tokens, heads, width // heads]))
@@ -35,7 +35,7 @@ def _attention(b: Builder, x: str, tokens: int, width: int, heads: int) -> str:
     return b.dense(b.op("Reshape", mixed, b.constant([1, tokens, width])), width, width)
 
 
-def _bert(b: Builder, name: str, tokens: int, width: int, layers: int, heads: int = 12) -> str:
+def _bert(b: OnnxBuilder, name: str, tokens: int, width: int, layers: int, heads: int = 12) -> str:
     """From token ids to the pooled first token."""
     ids = b.input(name, [1, tokens], onnx.TensorProto.INT64)
     with b.scope("embeddings"):
@@ -52,7 +52,7 @@ def _bert(b: Builder, name: str, tokens: int, width: int, layers: int, heads: in
         return b.op("Tanh", b.dense(b.op("Gather", x, b.constant(0), axis=1), width, width))
 
 
-def _lstm(b: Builder, name: str, steps: int, width: int, layers: int) -> str:
+def _lstm(b: OnnxBuilder, name: str, steps: int, width: int, layers: int) -> str:
     """From a sequence of vectors to the last hidden state."""
     x = b.input(name, [steps, 1, width])
     for layer in range(layers):
@@ -63,8 +63,8 @@ def _lstm(b: Builder, name: str, steps: int, width: int, layers: int) -> str:
     return b.op("Gather", x, b.constant(steps - 1), axis=0)
 
 
-def _two_towers(name: str, tower: Callable[[Builder, str], str]) -> onnx.ModelProto:
-    b = Builder(name)
+def _two_towers(name: str, tower: Callable[[OnnxBuilder, str], str]) -> onnx.ModelProto:
+    b = OnnxBuilder(name)
     vectors = []
     for side in ("query", "document"):
         with b.scope(side):
@@ -84,7 +84,7 @@ def two_tower_bert() -> onnx.ModelProto:
 
 
 def bert_base() -> onnx.ModelProto:
-    b = Builder("bert-base")
+    b = OnnxBuilder("bert-base")
     _bert(b, "input_ids", tokens=128, width=768, layers=12)
     b.output("pooled", [1, 768])
     return b.model

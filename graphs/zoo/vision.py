@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import onnx
 
-from placement.graphs.zoo.builder import Builder
+from placement.graphs.zoo.builder import OnnxBuilder
 
 CLASSES = 1000
 
@@ -17,7 +17,7 @@ class Maps(NamedTuple):
     channels: int
 
 
-class Convolutions(Builder):
+class Convolutions(OnnxBuilder):
     def linear_conv(
         self, x: Maps, channels: int, kernel: tuple[int, int], stride: int, padded: bool, gain: float
     ) -> str:

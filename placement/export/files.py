@@ -16,10 +16,10 @@ from placement.envs.executors.backends import installed_backends, unsplit_plan
 from placement.envs.executors.cores import physical_cores
 from placement.envs.executors.entries import device_entry, openvino_checks, stage_entry, uses_hetero
 from placement.envs.executors.runner.errors import RefusedError
-from placement.envs.executors.runner.exported import PlacedModel
+from placement.envs.executors.runner.exported import ExportedModel
 from placement.envs.executors.runner.manifest import VERSION
 from placement.envs.executors.runner.openvino_stage import new_openvino_core, read_openvino
-from placement.envs.executors.steps import Step, steps_of
+from placement.envs.executors.steps import SubModel, steps_of
 from placement.envs.executors.values import describe_ends
 from placement.envs.plan import Plan
 from placement.export.folder import KIND, MANIFEST, replacing
@@ -149,9 +149,9 @@ def _load_once(folder: Path, used: list[Device], devices: dict[str, dict[str, An
     ] + [device.name for device in used if device.backend is None]
     try:
         _read_as_a_new_process(folder)
-        on_cpu = {"target": "CPU", "options": {}, "precision": None}
+        on_cpu: dict[str, Any] = {"target": "CPU", "options": {}, "precision": None}
         with warnings.catch_warnings(action="ignore"):  # the notes say the same
-            PlacedModel(folder, devices=dict.fromkeys(absent, on_cpu)).close()
+            ExportedModel(folder, devices=dict.fromkeys(absent, on_cpu)).close()
     except (RuntimeError, RefusedError) as error:
         reason = openvino_reason(error).replace(f"{folder}/", "")
         if not absent or "cannot read" in reason:
@@ -176,7 +176,7 @@ class _Writer:
         self._entries: dict[str, dict[str, Any]] = {}  # by file
         self._weights: dict[tuple, tuple[int, int]] = {}
 
-    def stages(self, steps: Sequence[Step], stem: str) -> list[dict[str, Any]]:
+    def stages(self, steps: Sequence[SubModel], stem: str) -> list[dict[str, Any]]:
         """Write a file for each, unless it is there, and return their entries in the manifest."""
         entries = []
         for number, step in enumerate(steps, 1):
@@ -197,7 +197,7 @@ class _Writer:
             raise PlacementError(f"{checks['hazard']}; export it --to onnx")
         return checks
 
-    def for_hetero(self, graph: Graph, steps: Sequence[Step]) -> dict[str, Any]:
+    def for_hetero(self, graph: Graph, steps: Sequence[SubModel]) -> dict[str, Any]:
         """Write the whole model and its affinities, and return what a call of it must check."""
         if len(steps) == 1:
             nodes = read_openvino(self._draft / "model.xml").get_ops()

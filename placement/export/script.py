@@ -26,7 +26,7 @@ if RUNNER not in sys.modules:
 compile_hetero = importlib.import_module(f"{RUNNER}.openvino_stage").compile_hetero
 
 
-class PlacedModel(importlib.import_module(f"{RUNNER}.exported").PlacedModel):  # type: ignore[misc]
+class PlacedModel(importlib.import_module(f"{RUNNER}.exported").ExportedModel):  # type: ignore[misc]
     FOLDER = Path(__file__).absolute().parent
 
 

@@ -107,7 +107,7 @@ class Reference:
         if (expected := self.expected(workload, beside)) is None:
             return None
         comparison, self.has_compared = self._strictly(outputs, expected), True
-        rounded = []
+        rounded: list[str] = []
         for model in models_of(self._problem.graph):
             names = [x for x in comparison.mismatched if x in model.outputs and QUANTISED in self._behind[x]]
             backend, *others = backends_of(self._problem, plan, model.position)
@@ -128,7 +128,7 @@ class Reference:
         self, outputs: Collection[str], workload: Workload, beside: Sequence[Plan]
     ) -> tuple[set[str], set[str]]:
         """The runtimes that get some of these outputs wrong, and those that only round them differently."""
-        wrong, rounding = set(), set()
+        wrong, rounding = set[str](), set[str]()
         if len(self._unsplit) > 1 and (expected := self.expected(workload, beside)) is not None:
             for backend in self._unsplit:
                 found = self._on(backend, workload, beside)

@@ -53,7 +53,7 @@ def _on_runtimes_that_agree(
 ) -> tuple[Problem, str]:
     """A runtime that only rounds quantised ops its own way may take the whole model, if it is the faster."""
     backends = np.array([str(device.backend) for device in problem.cluster.devices])
-    rows = [problem.graph.position[op] for op in model.position]
+    rows = np.array([problem.graph.position[op] for op in model.position])
     choices = [set(backends.tolist()) - {*wrong, *rounding}, *({name} for name in rounding)]
 
     def seconds(kept: set[str]) -> float:
@@ -62,7 +62,7 @@ def _on_runtimes_that_agree(
     def narrowed() -> Iterator[tuple[Problem, str]]:
         for kept in sorted(filter(None, choices), key=seconds):
             table = problem.seconds.copy()
-            table[np.ix_(rows, ~np.isin(backends, list(kept)))] = np.inf
+            table[np.ix_(rows, np.flatnonzero(~np.isin(backends, list(kept))))] = np.inf
             with suppress(InfeasibleError, InputError):  # pins or op support call for another runtime
                 yield problem.with_costs(replace(problem.costs, seconds=table)), " and ".join(sorted(kept))
 

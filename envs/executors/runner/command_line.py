@@ -8,11 +8,11 @@ from collections.abc import Callable
 import numpy as np
 
 from .errors import RunError
-from .exported import PlacedModel
+from .exported import ExportedModel
 from .inputs import numpy_dtype
 
 
-def main(load: Callable[[], PlacedModel]) -> None:
+def main(load: Callable[[], ExportedModel]) -> None:
     parser = argparse.ArgumentParser(description="Run and time the placed model in this folder.")
     parser.add_argument("inputs", nargs="?", help="an .npz file with an array for each input (default: ones)")
     parser.add_argument("outputs", nargs="?", help="an .npz file to write the first run's outputs to")
@@ -25,7 +25,7 @@ def main(load: Callable[[], PlacedModel]) -> None:
 
 
 def _run_and_time(
-    load: Callable[[], PlacedModel], inputs_file: str | None, outputs_file: str | None
+    load: Callable[[], ExportedModel], inputs_file: str | None, outputs_file: str | None
 ) -> list[float]:
     with load() as model:
         if inputs_file:

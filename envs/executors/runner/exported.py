@@ -16,7 +16,7 @@ from .routes import ONE_LANE, Choice, Route, Runner
 from .stage import CompiledStage, Entry
 
 
-class PlacedModel(Runner):
+class ExportedModel(Runner):
     """An export, from its folder."""
 
     FOLDER = Path()  # an export's script sets its own

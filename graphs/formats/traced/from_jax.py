@@ -141,7 +141,9 @@ def _program(
         (program.weights if leaf.argument in weights else program.examples)[leaf.name] = leaf.example
         if isinstance(leaf.example, jax.ShapeDtypeStruct):
             program.hollow.append(leaf.name)
-    program.results = _Reader(program).read(closed.jaxpr, closed.consts, [leaf.name for leaf in leaves], "")
+    program.results = _JaxprReader(program).read(
+        closed.jaxpr, closed.consts, [leaf.name for leaf in leaves], ""
+    )
     program.add_identity_steps()
     program.assemble = tree.unflatten
 
@@ -190,7 +192,7 @@ def _tensor(name: str, aval: Any) -> Tensor:
     return Tensor(name, math.prod(aval.shape) * aval.dtype.itemsize, tuple(aval.shape), str(aval.dtype))
 
 
-class _Reader:
+class _JaxprReader:
     def __init__(self, program: TracedProgram) -> None:
         self.program = program
         self._closed_over: dict[int, str] = {}

@@ -103,7 +103,7 @@ def trace_torch(
             exported = _export(traced, program)
         finally:
             snapshot.restore()
-    reader = _Reader(program, exported)
+    reader = _ExportReader(program, exported)
     reader.read()
     if first is None:
         tensors = (*module.parameters(), *module.buffers())
@@ -147,7 +147,7 @@ def _export(module: torch.nn.Module, program: TracedProgram) -> ExportedProgram:
     return exported
 
 
-class _Reader:
+class _ExportReader:
     def __init__(self, program: TracedProgram, exported: ExportedProgram) -> None:
         self.program, self._exported = program, exported
         self.held: dict[Any, str] = {}  # a tensor's data -> its name as a weight or state

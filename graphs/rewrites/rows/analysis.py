@@ -14,8 +14,8 @@ from placement.graphs.formats.onnx_values import Value, array_value, stored_valu
 from placement.graphs.formats.onnx_walk import STANDARD_DOMAINS, is_pure, reads, subgraphs
 from placement.graphs.rewrites.rows.facts import (
     BATCH,
-    Fact,
     Refusal,
+    RowFact,
     from_value,
     is_open,
     is_whole,
@@ -23,7 +23,7 @@ from placement.graphs.rewrites.rows.facts import (
     shaped,
 )
 from placement.graphs.rewrites.rows.movement import SPLITS_ROWS
-from placement.graphs.rewrites.rows.step import Step
+from placement.graphs.rewrites.rows.step import NodeFacts
 from placement.graphs.rewrites.rows.table import RULES
 
 
@@ -38,14 +38,14 @@ def output_axes(model: OnnxModel, dims: Sizes, dim: str, outputs: Sequence[str])
     Raises InputError unless that holds for every input, and every size in the ranges of `dims`.
     """
     try:
-        walk = _Walk(model, dims, dim)
+        walk = _RowWalk(model, dims, dim)
         walk.through(model.nodes, model.values)
         return {name: _joining_axis(name, walk.facts[name]) for name in outputs if name in walk.repeated}
     except Refusal as refusal:
         raise InputError(f"{dim!r} cannot be cut into shards: {refusal}") from None
 
 
-def _joining_axis(name: str, fact: Fact) -> int:
+def _joining_axis(name: str, fact: RowFact) -> int:
     if fact.holds_row_numbers:
         raise Refusal(f"the output {name!r} holds the rows' numbers")
     if fact.axis is None or fact.outer != 1:
@@ -53,7 +53,7 @@ def _joining_axis(name: str, fact: Fact) -> int:
     return fact.axis
 
 
-class _Walk:
+class _RowWalk:
     def __init__(self, model: OnnxModel, dims: Sizes, dim: str) -> None:
         self._model = model
         ranges = {name: low for name, (low, _) in ranges_in(dims).items() if name != dim}
@@ -83,9 +83,9 @@ class _Walk:
                 raise Refusal(f"op {node.name or node.output[0]!r} ({node.op_type}) {refusal}") from None
             self.facts.update(facts)
 
-    def _outputs(self, node: onnx.NodeProto, inferred: Mapping[str, Value]) -> dict[str, Fact]:
+    def _outputs(self, node: onnx.NodeProto, inferred: Mapping[str, Value]) -> dict[str, RowFact]:
         names, read = [name for name in node.output if name], [self._fact(name) for name in reads(node)]
-        step = Step(node, [self.facts[name] if name else None for name in node.input], self._model.opset)
+        step = NodeFacts(node, [self.facts[name] if name else None for name in node.input], self._model.opset)
         if not self.repeated.isdisjoint(names) and _may_be_random(step):
             raise Refusal("is not known to give each shard what it gives the whole batch")
         meets_batch = any(fact.has_rows or fact.holds_batch_size for fact in read)
@@ -98,16 +98,16 @@ class _Walk:
         except Refusal:
             if meets_batch:
                 raise
-            return dict.fromkeys(names, Fact(None))
+            return dict.fromkeys(names, RowFact(None))
         pairs = zip(node.output, facts, strict=False)
         return {name: _with_sizes(fact, inferred.get(name)) for name, fact in pairs if name}
 
-    def _fact(self, name: str) -> Fact:
+    def _fact(self, name: str) -> RowFact:
         if name not in self.facts:
             raise Refusal(f"reads {name!r} before it is made")
         return self.facts[name]
 
-    def _follow(self, step: Step) -> list[Fact]:
+    def _follow(self, step: NodeFacts) -> list[RowFact]:
         kind = step.node.op_type if step.node.domain in STANDARD_DOMAINS else None
         if kind == "If":
             return self._either_branch(step)
@@ -117,13 +117,15 @@ class _Walk:
             raise Refusal("is not known to keep the rows apart")
         return _apply_rule(step)
 
-    def _constant(self, step: Step) -> Fact:
+    def _constant(self, step: NodeFacts) -> RowFact:
         value = step.setting(step.node.attribute[0].name)
         if isinstance(value, onnx.TensorProto):
             return from_value(stored_value(value, self._model.folder))
-        return from_value(array_value(np.array(value))) if np.array(value).dtype.kind in "if" else Fact(None)
+        return (
+            from_value(array_value(np.array(value))) if np.array(value).dtype.kind in "if" else RowFact(None)
+        )
 
-    def _either_branch(self, step: Step) -> list[Fact]:
+    def _either_branch(self, step: NodeFacts) -> list[RowFact]:
         condition, names = step[0], ["else_branch", "then_branch"]
         if condition.has_rows or condition.holds_batch_size:
             raise Refusal("chooses its branch by the batch")
@@ -131,7 +133,7 @@ class _Walk:
             return self._branch(step.setting(names[condition.numbers[0]]))
         return list(map(_either, *(self._branch(step.setting(name)) for name in names)))
 
-    def _branch(self, body: onnx.GraphProto) -> list[Fact]:
+    def _branch(self, body: onnx.GraphProto) -> list[RowFact]:
         """Its names are its own, and nothing was inferred for them."""
         outside = self.facts, self.repeated, self._ranged
         stored = {x.name: from_value(stored_value(x, self._model.folder)) for x in body.initializer}
@@ -143,7 +145,7 @@ class _Walk:
             self.facts, self.repeated, self._ranged = outside
 
 
-def _may_be_random(step: Step) -> bool:
+def _may_be_random(step: NodeFacts) -> bool:
     """A Dropout is random in training, also inside a subgraph."""
     nodes = [step.node, *(child for body in subgraphs(step.node) for child in body.node)]
     training = step.optional(2) if step.node.op_type == "Dropout" else None
@@ -152,7 +154,7 @@ def _may_be_random(step: Step) -> bool:
     return not is_pure(step.node) or any(x.op_type == "Dropout" and any(x.input[2:]) for x in nodes)
 
 
-def _apply_rule(step: Step) -> list[Fact]:
+def _apply_rule(step: NodeFacts) -> list[RowFact]:
     """The checks around the rule refuse whatever it does not expressly carry along."""
     rule = RULES[step.node.op_type]
     given = [(position, fact) for position, fact in enumerate(step.inputs) if fact is not None]
@@ -173,7 +175,7 @@ def _apply_rule(step: Step) -> list[Fact]:
     return facts
 
 
-def _either(first: Fact, second: Fact) -> Fact:
+def _either(first: RowFact, second: RowFact) -> RowFact:
     if any(fact.holds_batch_size or fact.holds_row_numbers for fact in (first, second)):
         raise Refusal("uses the batch's size as a value")
     if (first.rank, first.axis, first.layout) != (second.rank, second.axis, second.layout):
@@ -181,7 +183,7 @@ def _either(first: Fact, second: Fact) -> Fact:
     return first.computed(a if a == b else None for a, b in zip(first.shape, second.shape, strict=True))
 
 
-def _with_sizes(fact: Fact, inferred: Value | None) -> Fact:
+def _with_sizes(fact: RowFact, inferred: Value | None) -> RowFact:
     """Where no range is in play, ONNX's inference knows the sizes that a rule leaves open."""
     if inferred is None or inferred.dims is None or fact.sizes is None or len(inferred.dims) != fact.rank:
         return fact

@@ -8,14 +8,24 @@ import numpy as np
 import onnx
 import sympy
 
-from placement.graphs.rewrites.rows.facts import ONE, ZERO, Fact, Index, Refusal, Size, holding, ratio, shaped
-from placement.graphs.rewrites.rows.step import ACROSS, Step, within_rows
+from placement.graphs.rewrites.rows.facts import (
+    ONE,
+    ZERO,
+    Index,
+    Refusal,
+    RowFact,
+    Size,
+    holding,
+    ratio,
+    shaped,
+)
+from placement.graphs.rewrites.rows.step import ACROSS, NodeFacts, within_rows
 
 Labels = Sequence[Hashable]
 UNPAIRED = "pairs the batch with an axis that is not the batch"
 
 
-def combine(operands: Sequence[tuple[Fact, Labels]], result: Labels) -> Fact:
+def combine(operands: Sequence[tuple[RowFact, Labels]], result: Labels) -> RowFact:
     """As in Einstein's notation: axes with one label are paired, and summed if the result lacks it."""
     if any(fact.rank != len(labels) for fact, labels in operands):
         raise Refusal("reads a value of another rank than it expects")
@@ -43,7 +53,7 @@ def _common(sizes: Sequence[Size]) -> Size | None:
     return sympy.Max(*others) if others and all(size.is_positive for size in others) else None
 
 
-def broadcast(facts: Sequence[Fact]) -> Fact:
+def broadcast(facts: Sequence[RowFact]) -> RowFact:
     rank = max(fact.rank for fact in facts)
     return combine([(fact, range(-fact.rank, 0)) for fact in facts], range(-rank, 0))
 
@@ -78,7 +88,7 @@ _ON_SIZES: dict[str, Callable[..., Size | None]] = {
 }
 
 
-def pointwise(step: Step) -> Fact:
+def pointwise(step: NodeFacts) -> RowFact:
     kind, result = step.node.op_type, broadcast(step.given)
     if kind in _ON_SIZES and all(fact.data is not None for fact in step.given):
 
@@ -92,7 +102,7 @@ def pointwise(step: Step) -> Fact:
     return result
 
 
-def _index_after(kind: str, first: Fact, second: Fact) -> Index | None:
+def _index_after(kind: str, first: RowFact, second: RowFact) -> Index | None:
     """Exporters write `mask[rows, columns]` as a look-up of `rows * width + columns` in the flat mask."""
     a, b = _as_index(first), _as_index(second)
     if a is None or b is None:
@@ -105,13 +115,13 @@ def _index_after(kind: str, first: Fact, second: Fact) -> Index | None:
     return None
 
 
-def _as_index(fact: Fact) -> Index | None:
+def _as_index(fact: RowFact) -> Index | None:
     if fact.data is not None and fact.data.size and all(x.is_nonnegative for x in fact.data.flat):
         return Index(ZERO, ONE * max(fact.numbers) if fact.numbers else sympy.Max(*fact.data.flat))
     return fact.index
 
 
-def cast(step: Step) -> Fact:
+def cast(step: NodeFacts) -> RowFact:
     x, to = step[0], step.setting("to")
     elements = () if x.data is None else x.data.flat
     fits = all(abs(number) < 2**31 for element in elements for number in element.atoms(sympy.Integer))
@@ -120,19 +130,19 @@ def cast(step: Step) -> Fact:
     return x.moved(x.shape) if keeps or is_truth else x.computed()
 
 
-def like_first(step: Step) -> Fact:
+def like_first(step: NodeFacts) -> RowFact:
     """The other inputs are scalars, or give only a type."""
     return step[0].computed()
 
 
-def quantise(step: Step) -> Fact:
+def quantise(step: NodeFacts) -> RowFact:
     x = step[0]
     if any(size != 1 for size in step[1].shape):
         within_rows(x, range(x.rank) if step.setting("block_size") else [step.axis(1)])
     return x.computed()
 
 
-def matmul(step: Step) -> Fact:
+def matmul(step: NodeFacts) -> RowFact:
     a, b = step[0], step[1]
     left = [*range(2 - a.rank, 0), "m", "k"][-a.rank :]
     right = [*range(2 - b.rank, 0), "k", "n"][: b.rank]
@@ -140,12 +150,12 @@ def matmul(step: Step) -> Fact:
     return combine([(a, left), (b, right)], [*range(2 - max(a.rank, b.rank), 0), *kept])
 
 
-def gemm(step: Step) -> Fact:
+def gemm(step: NodeFacts) -> RowFact:
     left, right = "km" if step.setting("transA") else "mk", "nk" if step.setting("transB") else "kn"
     return broadcast([combine([(step[0], left), (step[1], right)], "mn"), *step.given[2:]])
 
 
-def einsum(step: Step) -> Fact:
+def einsum(step: NodeFacts) -> RowFact:
     terms, arrow, result = step.setting("equation").decode().replace(" ", "").partition("->")
     if not arrow or "." in terms:
         raise Refusal("does not name each of its axes")
@@ -155,82 +165,82 @@ def einsum(step: Step) -> Fact:
     return combine(operands, result)
 
 
-def _reduced(x: Fact, axes: Sequence[int], keep: bool = True) -> Fact:
+def _reduced(x: RowFact, axes: Sequence[int], keep: bool = True) -> RowFact:
     gone = within_rows(x, axes)
     return x.computed(1 if n in gone else size for n, size in enumerate(x.shape) if keep or n not in gone)
 
 
-def reduction(step: Step) -> Fact:
+def reduction(step: NodeFacts) -> RowFact:
     x = step[0]
     everything = () if step.setting("noop_with_empty_axes") else range(x.rank)
     return _reduced(x, step.numbers(1, "axes") or everything, step.setting("keepdims", 1))
 
 
-def position_of_extreme(step: Step) -> Fact:
+def position_of_extreme(step: NodeFacts) -> RowFact:
     return _reduced(step[0], [step.axis()], step.setting("keepdims", 1))
 
 
-def softmax(step: Step) -> Fact:
+def softmax(step: NodeFacts) -> RowFact:
     """Before opset 13, it works on all axes from `axis` on."""
     x = step[0]
     within_rows(x, range(step.axis(1), x.rank) if step.opset < 13 else [step.axis(-1)])
     return x.computed()
 
 
-def lp_normalisation(step: Step) -> Fact:
+def lp_normalisation(step: NodeFacts) -> RowFact:
     within_rows(step[0], [step.axis(-1)])
     return step[0].computed()
 
 
-def layer_normalisation(step: Step) -> list[Fact]:
+def layer_normalisation(step: NodeFacts) -> list[RowFact]:
     statistic = _reduced(step[0], range(step.axis(-1), step[0].rank))
     return [broadcast(step.given), statistic, statistic]
 
 
-def running_sum(step: Step) -> Fact:
+def running_sum(step: NodeFacts) -> RowFact:
     within_rows(step[0], step.numbers(1) or ())
     return step[0].computed()
 
 
-def triangle(step: Step) -> Fact:
+def triangle(step: NodeFacts) -> RowFact:
     within_rows(step[0], (-2, -1))
     return step[0].computed()
 
 
-def top_k(step: Step) -> list[Fact]:
+def top_k(step: NodeFacts) -> list[RowFact]:
     x, along = step[0], within_rows(step[0], [step.axis(-1)])
     return [x.computed(None if axis in along else size for axis, size in enumerate(x.shape))] * 2
 
 
-def _images(step: Step) -> Fact:
+def _images(step: NodeFacts) -> RowFact:
     """The input of an op that treats each entry of the first axis alone."""
     within_rows(step[0], range(1, step[0].rank))
     return step[0]
 
 
-def each_image(step: Step) -> Fact:
+def each_image(step: NodeFacts) -> RowFact:
     if step.setting("training_mode"):
         raise Refusal(ACROSS)
     return _images(step).computed()
 
 
-def convolution(step: Step) -> Fact:
+def convolution(step: NodeFacts) -> RowFact:
     x = _images(step)
     channels = step[1].shape[0] if step.node.op_type == "Conv" else None
     return x.computed([x.shape[0], channels, *[None] * (x.rank - 2)])
 
 
-def pool(step: Step) -> Fact:
+def pool(step: NodeFacts) -> RowFact:
     x = _images(step)
     return x.computed([*x.shape[:2], *[1 if step.node.op_type.startswith("Global") else None] * (x.rank - 2)])
 
 
-def rearranged_image(step: Step) -> Fact:
+def rearranged_image(step: NodeFacts) -> RowFact:
     x = _images(step)
     return x.computed([x.shape[0], *[None] * (x.rank - 1)])
 
 
-def recurrence(step: Step) -> list[Fact]:
+def recurrence(step: NodeFacts) -> list[RowFact]:
     """Its labels are time, batch, input, direction and hidden."""
     if step.setting("layout"):
         raise Refusal("has its batch first, which ONNX Runtime does not run")

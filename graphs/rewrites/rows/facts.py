@@ -30,7 +30,7 @@ class Index(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Fact:
+class RowFact:
     """If a size has BATCH in it, each part of the value belongs to one row, and depends on no other."""
 
     sizes: tuple[Size, ...] | None  # None if the rank is not known
@@ -81,16 +81,16 @@ class Fact:
             return None
         return [int(element) for element in self.data.flat]
 
-    def computed(self, shape: Iterable[Size | int | None] | None = None) -> "Fact":
+    def computed(self, shape: Iterable[Size | int | None] | None = None) -> "RowFact":
         """Other elements in the same rows."""
         return shaped(self.shape if shape is None else shape, self.outer)
 
-    def moved(self, shape: Iterable[Size | int], outer: Size | None = None) -> "Fact":
+    def moved(self, shape: Iterable[Size | int], outer: Size | None = None) -> "RowFact":
         """The same elements in the same order."""
         sizes = shaped(shape).shape
         is_fixed = all(size.is_Integer for size in sizes)
         data = self.data.reshape(tuple(map(int, sizes))) if self.data is not None and is_fixed else None
-        return Fact(sizes, self.outer if outer is None else outer, data, self.index)
+        return RowFact(sizes, self.outer if outer is None else outer, data, self.index)
 
 
 class _Open(sympy.Dummy):
@@ -105,21 +105,21 @@ def is_open(size: Size) -> bool:
     return isinstance(size, _Open)
 
 
-def shaped(shape: Iterable[Size | int | None], outer: Size = ONE) -> Fact:
+def shaped(shape: Iterable[Size | int | None], outer: Size = ONE) -> RowFact:
     """None stands for an open size."""
-    return Fact(tuple(open_size() if size is None else sympy.sympify(size) for size in shape), outer)
+    return RowFact(tuple(open_size() if size is None else sympy.sympify(size) for size in shape), outer)
 
 
-def holding(elements: Any) -> Fact:
+def holding(elements: Any) -> RowFact:
     data = np.array(np.frompyfunc(sympy.sympify, 1, 1)(np.array(elements, object)), object)
-    return Fact(shaped(data.shape).shape, data=data)
+    return RowFact(shaped(data.shape).shape, data=data)
 
 
-def from_value(value: Value) -> Fact:
+def from_value(value: Value) -> RowFact:
     """Sound only for a value that neither the batch nor a range reaches."""
     if value.data is not None and value.dtype in ("int64", "int32", "bool"):
         return holding(value.data.astype(np.int64))
-    return Fact(None if value.dims is None else shaped(value.dims).shape, floats=value.data)
+    return RowFact(None if value.dims is None else shaped(value.dims).shape, floats=value.data)
 
 
 @cache

@@ -14,9 +14,9 @@ from placement.graphs.rewrites.rows.facts import (
     BATCH,
     ONE,
     ZERO,
-    Fact,
     Index,
     Refusal,
+    RowFact,
     Size,
     holding,
     is_whole,
@@ -24,28 +24,28 @@ from placement.graphs.rewrites.rows.facts import (
     ratio,
     shaped,
 )
-from placement.graphs.rewrites.rows.step import ACROSS, Step, counted, within_rows
+from placement.graphs.rewrites.rows.step import ACROSS, NodeFacts, counted, within_rows
 
 TO_THE_END = 2**31 - 1  # the least bound that exporters use for it
 SPLITS_ROWS = "does not keep each row of the batch whole"
 
 
-def shape_of(step: Step) -> Fact:
+def shape_of(step: NodeFacts) -> RowFact:
     return holding(step[0].shape[step.setting("start") : step.setting("end")])
 
 
-def size_of(step: Step) -> Fact:
+def size_of(step: NodeFacts) -> RowFact:
     return holding(math.prod(step[0].shape))
 
 
-def _short_shape(fact: Fact) -> tuple[int, ...] | None:
+def _short_shape(fact: RowFact) -> tuple[int, ...] | None:
     """Its shape, if it is small enough to have a formula for each element."""
     if all(size.is_Integer and size >= 0 for size in fact.shape) and math.prod(fact.shape) <= MAX_SIZES:
         return tuple(map(int, fact.shape))
     return None
 
 
-def filled(step: Step) -> Fact:
+def filled(step: NodeFacts) -> RowFact:
     result, value = shaped(step.formulas(0)), step.setting("value")
     fill = np.zeros(1) if value is None else numpy_helper.to_array(value)
     if fill.dtype == np.int64 and (shape := _short_shape(result)) is not None:
@@ -53,19 +53,19 @@ def filled(step: Step) -> Fact:
     return result
 
 
-def count(step: Step) -> Fact:
+def count(step: NodeFacts) -> RowFact:
     start, limit, delta = (None if fact.data is None else fact.data.item() for fact in step.given)
     if start == 0 and delta == 1 and limit is not None:
         if limit == BATCH:
-            return Fact((BATCH,), index=Index(ONE, ZERO))
+            return RowFact((BATCH,), index=Index(ONE, ZERO))
         if is_whole(limit) and limit.is_nonnegative:
-            return Fact((limit,), index=Index(ZERO, limit - 1))
+            return RowFact((limit,), index=Index(ZERO, limit - 1))
     if any(fact.holds_batch_size for fact in step.given):
         raise Refusal("uses the batch's size as a value")
     return shaped([None])
 
 
-def expand(step: Step) -> Fact:
+def expand(step: NodeFacts) -> RowFact:
     x = step[0]
     result = broadcast([x, shaped(step.formulas(1))])
     if x.data is not None and (shape := _short_shape(result)) is not None:
@@ -73,31 +73,31 @@ def expand(step: Step) -> Fact:
     return replace(result, index=x.index)
 
 
-def tile(step: Step) -> Fact:
+def tile(step: NodeFacts) -> RowFact:
     x, repeats = step[0], step.formulas(1)
     within_rows(x, (axis for axis, times in enumerate(repeats) if times != 1))
     return x.computed(size * times for size, times in zip(x.shape, repeats, strict=True))
 
 
-def identity(step: Step) -> Fact:
+def identity(step: NodeFacts) -> RowFact:
     return step[0]
 
 
-def transpose(step: Step) -> Fact:
+def transpose(step: NodeFacts) -> RowFact:
     x = step[0]
     order = step.setting("perm", range(x.rank)[::-1])
     data = None if x.data is None else x.data.transpose(order)
-    return Fact(tuple(x.shape[axis] for axis in order), x.outer, data, x.index)
+    return RowFact(tuple(x.shape[axis] for axis in order), x.outer, data, x.index)
 
 
-def unsqueeze(step: Step) -> Fact:
+def unsqueeze(step: NodeFacts) -> RowFact:
     x, axes = step[0], step.numbers(1, "axes") or ()
     rank, sizes = x.rank + len(axes), iter(x.shape)
     added = {counted(axis, rank) for axis in axes}
     return x.moved([1 if axis in added else next(sizes) for axis in range(rank)])
 
 
-def squeeze(step: Step) -> Fact:
+def squeeze(step: NodeFacts) -> RowFact:
     """With no axes named, it drops each that may be 1, as the batch of a shard may."""
     x = step[0]
     axes = step.numbers(1, "axes") or [axis for axis, size in enumerate(x.shape) if size == 1]
@@ -107,12 +107,12 @@ def squeeze(step: Step) -> Fact:
     return x.moved(size for axis, size in enumerate(x.shape) if axis not in gone)
 
 
-def flatten(step: Step) -> Fact:
+def flatten(step: NodeFacts) -> RowFact:
     x, axis = step[0], step.setting("axis", 1)
     return _reshaped(x, [ONE * math.prod(x.shape[:axis]), ONE * math.prod(x.shape[axis:])])
 
 
-def reshape(step: Step) -> Fact:
+def reshape(step: NodeFacts) -> RowFact:
     x, target = step[0], step.formulas(1)
     if not all(size == -1 or size.is_nonnegative for size in target):
         raise Refusal("takes sizes that only a request shows")
@@ -135,7 +135,7 @@ def _unless_zero(size: Size, old: Size) -> Size:
     return open_size()
 
 
-def _reshaped(x: Fact, shape: Sequence[Size]) -> Fact:
+def _reshaped(x: RowFact, shape: Sequence[Size]) -> RowFact:
     """The rows stay apart if as many elements come before the batch as did."""
     axis = shaped(shape).axis
     if x.axis is None and axis is None:
@@ -145,7 +145,7 @@ def _reshaped(x: Fact, shape: Sequence[Size]) -> Fact:
     return x.moved(shape, ratio(math.prod(x.shape[: x.axis]) * x.outer, math.prod(shape[:axis])))
 
 
-def concat(step: Step) -> Fact:
+def concat(step: NodeFacts) -> RowFact:
     first, axis = step[0], step.axis()
     if any(fact.axis == axis for fact in step.given):
         raise Refusal(ACROSS)
@@ -158,7 +158,7 @@ def concat(step: Step) -> Fact:
     return result
 
 
-def _elements(fact: Fact) -> np.ndarray:
+def _elements(fact: RowFact) -> np.ndarray:
     """Those that are not known get a name each."""
     if fact.data is not None:
         return fact.data
@@ -167,7 +167,7 @@ def _elements(fact: Fact) -> np.ndarray:
     return np.array([sympy.Dummy(integer=True) for _ in range(math.prod(shape))], object).reshape(shape)
 
 
-def split(step: Step) -> list[Fact]:
+def split(step: NodeFacts) -> list[RowFact]:
     x, axis, given = step[0], step.axis(), step.optional(1)
     within_rows(x, [axis])
     lengths = step.setting("split") if given is None or given.holds_batch_size else given.numbers
@@ -177,7 +177,7 @@ def split(step: Step) -> list[Fact]:
     ]
 
 
-def sliced(step: Step) -> Fact:
+def sliced(step: NodeFacts) -> RowFact:
     x, shape, picks = step[0], list(step[0].shape), [slice(None)] * step[0].rank
     starts, ends = _elements(step[1]), _elements(step[2])
     axes, strides = step.numbers(3) or range(len(starts)), step.numbers(4) or [1] * len(starts)
@@ -197,7 +197,7 @@ def sliced(step: Step) -> Fact:
     return x.computed(shape) if x.data is None else holding(x.data[tuple(picks)])
 
 
-def pad(step: Step) -> Fact:
+def pad(step: NodeFacts) -> RowFact:
     x = step[0]
     pads = step.setting("pads") or list(_elements(step[1]))
     axes = step.numbers(3) or range(x.rank)
@@ -207,7 +207,7 @@ def pad(step: Step) -> Fact:
     return x.computed(None if axis in changed else size for axis, size in enumerate(x.shape))
 
 
-def resize(step: Step) -> Fact:
+def resize(step: NodeFacts) -> RowFact:
     x, sizes = step[0], step.optional(3)
     axes = [counted(axis, x.rank) for axis in step.setting("axes", range(x.rank))]
     if sizes is not None and sizes.shape != (0,):
@@ -230,7 +230,7 @@ def resize(step: Step) -> Fact:
     return x.computed(None if axis in changed else size for axis, size in enumerate(x.shape))
 
 
-def gather(step: Step) -> Fact:
+def gather(step: NodeFacts) -> RowFact:
     x, indices, axis = step[0], step[1], step.axis()
     if x.data is not None and (numbers := indices.numbers) is not None:
         return holding(np.take(x.data, np.array(numbers, int).reshape(_elements(indices).shape), axis))
@@ -246,7 +246,7 @@ def gather(step: Step) -> Fact:
     return source.computed([*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
 
 
-def gather_elements(step: Step) -> Fact:
+def gather_elements(step: NodeFacts) -> RowFact:
     x, indices = step[0], step[1]
     within_rows(x, [step.axis()])
     is_table = not x.has_rows and indices.axis in (None, step.axis())

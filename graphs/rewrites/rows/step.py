@@ -7,27 +7,27 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from placement.graphs.rewrites.rows.facts import Fact, Refusal, Size
+from placement.graphs.rewrites.rows.facts import Refusal, RowFact, Size
 
 ACROSS = "works across the batch"
 
 
 @dataclass(frozen=True)
-class Step:
+class NodeFacts:
     node: onnx.NodeProto
-    inputs: Sequence[Fact | None]  # None for one that is left out
+    inputs: Sequence[RowFact | None]  # None for one that is left out
     opset: int
 
-    def __getitem__(self, position: int) -> Fact:
+    def __getitem__(self, position: int) -> RowFact:
         if (fact := self.optional(position)) is None:
             raise Refusal("lacks an input")
         return fact
 
-    def optional(self, position: int) -> Fact | None:
+    def optional(self, position: int) -> RowFact | None:
         return self.inputs[position] if position < len(self.inputs) else None
 
     @property
-    def given(self) -> list[Fact]:
+    def given(self) -> list[RowFact]:
         return [fact for fact in self.inputs if fact is not None]
 
     def setting(self, name: str, default: Any = None) -> Any:
@@ -59,7 +59,7 @@ def counted(axis: int, rank: int) -> int:
     return axis % rank
 
 
-def within_rows(fact: Fact, axes: Iterable[int]) -> set[int]:
+def within_rows(fact: RowFact, axes: Iterable[int]) -> set[int]:
     """The axes that an op works along, counted from the front. The batch may not be one."""
     found = {counted(axis, fact.rank) for axis in axes}
     if fact.axis in found:

@@ -4,16 +4,16 @@ from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from placement.graphs.rewrites.rows import arithmetic, movement
-from placement.graphs.rewrites.rows.facts import Fact
-from placement.graphs.rewrites.rows.step import Step
+from placement.graphs.rewrites.rows.facts import RowFact
+from placement.graphs.rewrites.rows.step import NodeFacts
 
 ANY = range(2**31)
 
 
-class Rule(NamedTuple):
+class RowRule(NamedTuple):
     """`follow` gives the outputs, or raises Refusal. The rest are positions of inputs."""
 
-    follow: Callable[[Step], Fact | list[Fact]]
+    follow: Callable[[NodeFacts], RowFact | list[RowFact]]
     rows: Container[int] = (0,)  # those that may have rows
     sizes: Container[int] = ()  # those in which `follow` takes care of the batch's size
     row_numbers: Container[int] = ()  # and of the rows' numbers
@@ -30,47 +30,47 @@ _REDUCTIONS = """
     ReduceSumSquare
 """
 _GROUPS = {
-    _POINTWISE: Rule(arithmetic.pointwise, rows=ANY),
-    "Cast": Rule(arithmetic.cast),
-    "CastLike": Rule(arithmetic.like_first, rows=ANY, sizes=(1,), row_numbers=(1,)),
-    "Clip": Rule(arithmetic.like_first),
-    "Dropout": Rule(lambda step: [arithmetic.like_first(step)] * 2),
-    "QuantizeLinear DequantizeLinear": Rule(arithmetic.quantise),
-    "MatMul": Rule(arithmetic.matmul, rows=ANY),
-    "Gemm": Rule(arithmetic.gemm, rows=ANY),
-    "Einsum": Rule(arithmetic.einsum, rows=ANY),
-    _REDUCTIONS: Rule(arithmetic.reduction),
-    "ArgMax ArgMin": Rule(arithmetic.position_of_extreme),
-    "Softmax LogSoftmax Hardmax": Rule(arithmetic.softmax),
-    "LpNormalization": Rule(arithmetic.lp_normalisation),
-    "LayerNormalization RMSNormalization": Rule(arithmetic.layer_normalisation),
-    "CumSum": Rule(arithmetic.running_sum),
-    "Trilu": Rule(arithmetic.triangle),
-    "TopK": Rule(arithmetic.top_k),
+    _POINTWISE: RowRule(arithmetic.pointwise, rows=ANY),
+    "Cast": RowRule(arithmetic.cast),
+    "CastLike": RowRule(arithmetic.like_first, rows=ANY, sizes=(1,), row_numbers=(1,)),
+    "Clip": RowRule(arithmetic.like_first),
+    "Dropout": RowRule(lambda step: [arithmetic.like_first(step)] * 2),
+    "QuantizeLinear DequantizeLinear": RowRule(arithmetic.quantise),
+    "MatMul": RowRule(arithmetic.matmul, rows=ANY),
+    "Gemm": RowRule(arithmetic.gemm, rows=ANY),
+    "Einsum": RowRule(arithmetic.einsum, rows=ANY),
+    _REDUCTIONS: RowRule(arithmetic.reduction),
+    "ArgMax ArgMin": RowRule(arithmetic.position_of_extreme),
+    "Softmax LogSoftmax Hardmax": RowRule(arithmetic.softmax),
+    "LpNormalization": RowRule(arithmetic.lp_normalisation),
+    "LayerNormalization RMSNormalization": RowRule(arithmetic.layer_normalisation),
+    "CumSum": RowRule(arithmetic.running_sum),
+    "Trilu": RowRule(arithmetic.triangle),
+    "TopK": RowRule(arithmetic.top_k),
     # Their further outputs are not listed: statistics of the batch, and positions counted through it.
-    "BatchNormalization GroupNormalization InstanceNormalization LRN": Rule(arithmetic.each_image),
-    "AveragePool LpPool MaxPool GlobalAveragePool GlobalLpPool GlobalMaxPool": Rule(arithmetic.pool),
-    "Conv ConvTranspose": Rule(arithmetic.convolution),
-    "DepthToSpace SpaceToDepth": Rule(arithmetic.rearranged_image),
-    "LSTM GRU RNN": Rule(arithmetic.recurrence, rows=(0, 4, 5, 6)),
-    "Shape": Rule(movement.shape_of, row_numbers=(0,)),
-    "Size": Rule(movement.size_of, row_numbers=(0,)),
-    "ConstantOfShape": Rule(movement.filled, rows=(), sizes=(0,)),
-    "Range": Rule(movement.count, rows=(), sizes=(1,)),
-    "Expand": Rule(movement.expand, sizes=(1,)),
-    "Tile": Rule(movement.tile, sizes=(1,)),
-    "Identity": Rule(movement.identity),
-    "Transpose": Rule(movement.transpose),
-    "Unsqueeze": Rule(movement.unsqueeze),
-    "Squeeze": Rule(movement.squeeze),
-    "Flatten": Rule(movement.flatten),
-    "Reshape": Rule(movement.reshape, sizes=(1,)),
-    "Concat": Rule(movement.concat, rows=ANY),
-    "Split": Rule(movement.split),
-    "Slice": Rule(movement.sliced),
-    "Pad": Rule(movement.pad),
-    "Resize": Rule(movement.resize, sizes=(3,)),
-    "Gather": Rule(movement.gather, rows=ANY, row_numbers=(1,)),
-    "GatherElements": Rule(movement.gather_elements, rows=ANY),
+    "BatchNormalization GroupNormalization InstanceNormalization LRN": RowRule(arithmetic.each_image),
+    "AveragePool LpPool MaxPool GlobalAveragePool GlobalLpPool GlobalMaxPool": RowRule(arithmetic.pool),
+    "Conv ConvTranspose": RowRule(arithmetic.convolution),
+    "DepthToSpace SpaceToDepth": RowRule(arithmetic.rearranged_image),
+    "LSTM GRU RNN": RowRule(arithmetic.recurrence, rows=(0, 4, 5, 6)),
+    "Shape": RowRule(movement.shape_of, row_numbers=(0,)),
+    "Size": RowRule(movement.size_of, row_numbers=(0,)),
+    "ConstantOfShape": RowRule(movement.filled, rows=(), sizes=(0,)),
+    "Range": RowRule(movement.count, rows=(), sizes=(1,)),
+    "Expand": RowRule(movement.expand, sizes=(1,)),
+    "Tile": RowRule(movement.tile, sizes=(1,)),
+    "Identity": RowRule(movement.identity),
+    "Transpose": RowRule(movement.transpose),
+    "Unsqueeze": RowRule(movement.unsqueeze),
+    "Squeeze": RowRule(movement.squeeze),
+    "Flatten": RowRule(movement.flatten),
+    "Reshape": RowRule(movement.reshape, sizes=(1,)),
+    "Concat": RowRule(movement.concat, rows=ANY),
+    "Split": RowRule(movement.split),
+    "Slice": RowRule(movement.sliced),
+    "Pad": RowRule(movement.pad),
+    "Resize": RowRule(movement.resize, sizes=(3,)),
+    "Gather": RowRule(movement.gather, rows=ANY, row_numbers=(1,)),
+    "GatherElements": RowRule(movement.gather_elements, rows=ANY),
 }
 RULES = {op: rule for ops, rule in _GROUPS.items() for op in ops.split()}

@@ -27,7 +27,7 @@ from placement.envs.executors import (
 from placement.envs.executors.backends import kind_of
 from placement.envs.executors.counters import Counters, time_pieces
 from placement.envs.executors.runner import openvino_stage as runner
-from placement.envs.executors.runner.exported import PlacedModel
+from placement.envs.executors.runner.exported import ExportedModel
 from placement.envs.measure.timer import time_interleaved
 from placement.export.files import export
 from placement.graphs.formats.pieces import whole
@@ -208,7 +208,7 @@ def test_openvino_is_told_the_precision(target, own, asked, hint):
 def test_an_unsplit_export_on_an_npu_refuses_other_sizes_by_name(intel_laptop, tmp_path):
     graph = load(parse("g (float[n] x) => (float[n] y) { y = Neg(x) }"), tmp_path, dims={"n": 2})
     export(graph, pl.Cluster([NPU]), plan_of("npu: y"), "onnx", tmp_path / "out")
-    with PlacedModel(tmp_path / "out") as model:
+    with ExportedModel(tmp_path / "out") as model:
         assert model({"x": [1.0, 2.0]})["y"].tolist() == [-1, -2]
         with pytest.raises(ValueError, match="n is 3; the plan is for n=2"):
             model({"x": [1.0, 2.0, 3.0]})

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 import placement as pl
-from placement.envs.executors.runner.exported import PlacedModel
+from placement.envs.executors.runner.exported import ExportedModel
 from placement.graphs.formats.pieces import openvino_hazards
 from tests.builders import plan_of
 from tests.graphs.formats.samples import noise, parse, save
@@ -96,6 +96,13 @@ CASES = {
         {"x": f32([1, 2]), "keep": [False, False]},
         [NAN, NAN],
     ),
+    "the largest of nothing": (
+        model(
+            "(float[2] x, bool[2] keep) => (float y)", "c = Compress(x, keep)  y = ReduceMax<keepdims=0>(c)"
+        ),
+        {"x": f32([1, 2]), "keep": [False, False]},
+        -INF,
+    ),
     "ties": (TOP, {"x": SCORES}, np.arange(1, 30, 3)),
     "a seed of 0": (SEEDED, {"x": f32([0] * 4)}, None),
     "four bits at a cut": (
@@ -161,13 +168,13 @@ def test_an_export_gives_the_right_values_or_is_refused(case, tmp_path, cli):
             tmp_path / "out",
         )
         assert cli(*export, "--to", "onnx").status == 0
-        with PlacedModel(tmp_path / "out") as exported:
+        with ExportedModel(tmp_path / "out") as exported:
             np.testing.assert_array_equal(exported(request)["y"], expected_values(case))
         if (done := cli(*export, "--to", "openvino")).status:
             assert "cannot run on OpenVINO" in done.err
             continue
         for hetero in (False, True):
-            with PlacedModel(tmp_path / "out", hetero=hetero) as exported:
+            with ExportedModel(tmp_path / "out", hetero=hetero) as exported:
                 if case == "four bits at a cut":
                     np.testing.assert_array_equal(exported(request)["y"], expected_values(case))
                     continue
@@ -279,7 +286,7 @@ def test_an_export_holds_openvino_to_the_models_precision_unless_asked(tmp_path,
     )
     devices = json.loads((tmp_path / "out" / "manifest.json").read_text())["devices"]
     assert [device["precision"] for device in devices.values()] == [None, "bf16"]
-    with PlacedModel(tmp_path / "out") as exported:
+    with ExportedModel(tmp_path / "out") as exported:
         own, lowered = (str(stage.compiled.get_property("EXECUTION_MODE_HINT")) for stage in exported.stages)
         assert exported.stages[0].precision == "f32"
     assert "ACCURACY" in own and "PERFORMANCE" in lowered

@@ -15,7 +15,7 @@ import onnxruntime
 import pytest
 
 import placement as pl
-from placement.envs.executors.runner.exported import PlacedModel
+from placement.envs.executors.runner.exported import ExportedModel
 from placement.envs.executors.runner.openvino_stage import openvino_core
 from placement.export import files
 from placement.graphs.formats import onnx_data
@@ -87,7 +87,7 @@ def test_an_export_runs_alone_and_matches(export, target, cluster, absent):
 
 def test_hetero_really_splits(export):
     _, folder, _ = export(samples.diamond(), SPLIT, cores(), "openvino")
-    with PlacedModel(folder, hetero=True) as model:
+    with ExportedModel(folder, hetero=True) as model:
         compiled = model.stages[0].compiled
     assert len(compiled.get_property("EXECUTION_DEVICES")) == 2
     assert json.loads((folder / "affinity.json").read_text())["d"] == "B"
@@ -98,7 +98,7 @@ def test_stages_overlap_on_their_own_threads(export, target):
     """The two branches wait for each other, so this ends only if they run at the same time."""
     _, folder, _ = export(samples.diamond(), SPLIT, cores(), target)
     both = threading.Barrier(2, timeout=600)
-    with PlacedModel(folder) as model:
+    with ExportedModel(folder) as model:
         (calls,) = model._choices[-1].route.scheduler().idle
         for number in (1, 2):
             assert model.stages[number].compiled.get_property("INFERENCE_NUM_THREADS") == 1
@@ -110,7 +110,7 @@ def test_calls_and_streams_keep_their_results(export):
     path, folder, _ = export(samples.diamond(), SPLIT, cores(), "openvino")
     requests = [{"x": samples.noise(2, 8) * scale} for scale in range(6)]
     expected = [samples.run_file(path, inputs)[0] for inputs in requests]
-    with PlacedModel(folder) as model:
+    with ExportedModel(folder) as model:
         with pytest.raises(ValueError, match=r"'x' has the shape \[3, 8\], not \[2, 8\]"):
             model({"x": samples.noise(3, 8)})
         for results in (list(map(model, requests)), list(model.stream(requests))):
@@ -134,7 +134,7 @@ def test_unusual_values_cross_between_stages(export, tmp_path, kind, target, bac
     inputs = samples.inputs_for(graph)
     has_fixed_shapes = all(tensor.shape is not None for tensor in graph.tensors.values())
     for hetero in {False, target == "openvino" and has_fixed_shapes}:
-        with PlacedModel(folder, hetero=hetero) as model:
+        with ExportedModel(folder, hetero=hetero) as model:
             for found, expected in zip(model(inputs).values(), samples.run_file(path, inputs), strict=True):
                 np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
 
@@ -169,7 +169,7 @@ def test_several_models_answer_one_request(cli, tmp_path, target, split):
 def test_state_is_kept_and_reset(export):
     stages = ("A: before", "B: read sum", "B: store", "A: after")
     _, folder, _ = export(samples.running_sum(), stages, cores(), "openvino")
-    with PlacedModel(folder) as model:
+    with ExportedModel(folder) as model:
         (name,) = model.manifest["outputs"]
         totals = [model({"x": [1]})[name].item() for _ in range(3)]
         model.reset()
@@ -189,7 +189,7 @@ def test_odd_names_stay_data(export, target, split):
     path, folder, _ = export(model, stages, cores(), target)
     assert "SystemExit" not in (folder / "placed_model.py").read_text()
     inputs = {"x": samples.noise(2, 8)}
-    with PlacedModel(folder, hetero=target == "openvino") as placed:
+    with ExportedModel(folder, hetero=target == "openvino") as placed:
         np.testing.assert_allclose(
             placed(inputs)["y"], samples.run_file(path, inputs)[0], rtol=1e-4, atol=1e-4
         )
@@ -227,16 +227,16 @@ def test_refusals_name_the_cause_and_write_nothing(export, tmp_path):
 
 
 def test_a_stored_export_opens_and_a_newer_one_is_refused(tmp_path):
-    with PlacedModel(SAMPLE) as model:
+    with ExportedModel(SAMPLE) as model:
         assert model({"x": [-1, 2]})["y"].tolist() == [0, -2]
     manifest = shutil.copytree(SAMPLE, tmp_path / "newer") / "manifest.json"
     manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 4'))
     with pytest.raises(ValueError, match="manifest version 4 is newer"):
-        PlacedModel(manifest.parent)
+        ExportedModel(manifest.parent)
 
 
 def test_a_stored_export_with_ranges_opens():
-    with PlacedModel(SAMPLE.with_name("export-v2")) as model:
+    with ExportedModel(SAMPLE.with_name("export-v2")) as model:
         assert model({"x": [-1]})["y"].tolist() == [0]
         assert model({"x": [-1, 2, 3], "scale": 10})["y"].tolist() == [0, 20, 30]
 
@@ -260,7 +260,7 @@ def test_a_provider_that_does_not_start_is_an_error(monkeypatch):
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: preloaded.append(True))
     monkeypatch.setattr(onnxruntime, "InferenceSession", lambda path, *_, **__: real(path))
     with pytest.raises(RuntimeError, match="could not start its CUDAExecutionProvider"):
-        PlacedModel(SAMPLE, devices={name: {"target": "CUDA:1"} for name in "AB"})
+        ExportedModel(SAMPLE, devices={name: {"target": "CUDA:1"} for name in "AB"})
     assert preloaded
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import placement as pl
-from placement.envs.executors.runner.exported import PlacedModel
+from placement.envs.executors.runner.exported import ExportedModel
 from placement.envs.executors.runner.onnxruntime_stage import SharedStage
 from placement.envs.measure.bench import burst_size
 from placement.envs.threads import core_count
@@ -133,7 +133,7 @@ def test_equal_shards_run_one_session_in_the_api_and_in_an_export(batch, is_shar
     replace(plan, cluster=cluster, shapes=graph.source.dims).save(path := tmp_path / "plan.json")
     assert cli("export", graph.source.origin, path, "--to", "onnx", "-o", tmp_path / "out").status == 0
     x = noise(*graph.tensors["x"].shape)
-    with pl.compile_plan(graph, plan, cluster) as compiled, PlacedModel(tmp_path / "out") as exported:
+    with pl.compile_plan(graph, plan, cluster) as compiled, ExportedModel(tmp_path / "out") as exported:
         for runner in (compiled.runner, exported):
             assert isinstance(runner.stages[2], SharedStage) is is_shared
             np.testing.assert_allclose(runner({"x": x})["y"], -np.maximum(x @ noise(8, 8), 0), atol=1e-4)
