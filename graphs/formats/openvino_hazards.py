@@ -96,6 +96,8 @@ def _by_settings(node: onnx.NodeProto, used: Collection[str], facts: Facts) -> s
             return "OpenVINO rounds the quotient of large floats"
         case "MaxPool" | "AveragePool" if _pool_differs(node):
             return SETTINGS
+        case "Pad" if _crops(node, facts):
+            return "OpenVINO can crash on amounts below zero"
         case "Resize" if has("antialias", "exclude_outside"):
             return SETTINGS
         case "Resize" if attribute(node, "keep_aspect_ratio_policy", b"stretch") != b"stretch":
@@ -105,6 +107,13 @@ def _by_settings(node: onnx.NodeProto, used: Collection[str], facts: Facts) -> s
         case "Attention" if not node.domain and (gives(3) or has("softcap")):
             return SETTINGS
     return _ALWAYS.get(node.op_type)
+
+
+def _crops(node: onnx.NodeProto, facts: Facts) -> bool:
+    """Whether a Pad is known to take away. Before opset 11, the amounts are an attribute."""
+    if len(node.input) == 1:
+        return min(attribute(node, "pads", [0])) < 0
+    return facts.is_known(node.input[1]) and facts[node.input[1]].bounds.low < 0
 
 
 def _pool_differs(node: onnx.NodeProto) -> bool:
