@@ -3,6 +3,7 @@
 import numpy as np
 
 from placement.envs.problem import Problem
+from placement.envs.simulator.cost_model import seconds_over_link
 from placement.graphs.arrays import group_by, row_numbers
 from placement.graphs.loops import compiled, sized
 from placement.graphs.paths import paths_after, paths_before
@@ -16,8 +17,8 @@ def mean_transfer_seconds(problem: Problem) -> np.ndarray:
     """(tensors,) over all pairs of devices."""
     t, count = problem.tables, len(problem.cluster)
     pairs = np.nonzero(~np.eye(max(count, 2), dtype=np.bool_))
-    by_link = t.latency[pairs].mean() + problem.graph.arrays.tensor_bytes * t.seconds_per_byte[pairs].mean()
-    return np.where(t.copy_seconds >= 0, t.copy_seconds, by_link)
+    link = t.latency[pairs].mean(), t.seconds_per_byte[pairs].mean()
+    return seconds_over_link(problem.graph.arrays.tensor_bytes, t.copy_seconds, *link)
 
 
 def ranks(problem: Problem) -> tuple[np.ndarray, np.ndarray]:

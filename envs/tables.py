@@ -32,6 +32,7 @@ class Tables(Struct):
     cut_seconds: np.ndarray  # (tensors,)
     host: int  # an index into latency
     via_host: bool
+    queues_links: bool  # a link carries one tensor at a time
     sequential: bool
     throughput: bool
     has_cut_costs: bool
@@ -84,6 +85,8 @@ def build_tables(
     capacity = np.array([np.inf if d.memory is None else d.memory - d.reserve for d in devices], float)
     cut_seconds = np.zeros(len(graph.tensors)) if costs.cut_seconds is None else costs.cut_seconds
     copy_seconds = [-1.0 if t.copy_seconds is None else t.copy_seconds for t in graph.tensors.values()]
+    via_host, sequential = cluster.transfers == "host", cluster.execution == "sequential"
+    throughput = objective == "throughput"
     return Tables(
         seconds=np.ascontiguousarray(costs.seconds, np.float64),
         allowed=np.ascontiguousarray(allowed),
@@ -102,13 +105,12 @@ def build_tables(
         copy_seconds=np.array(copy_seconds, float),
         cut_seconds=np.array(cut_seconds, float),
         host=cluster.host_index % (len(cluster) + 1),
-        via_host=cluster.transfers == "host",
-        sequential=cluster.execution == "sequential",
-        throughput=objective == "throughput",
+        via_host=via_host,
+        queues_links=cluster.transfers == "links",
+        sequential=sequential,
+        throughput=throughput,
         has_cut_costs=bool(np.any(cut_seconds)),
         has_memory_limit=bool(np.isfinite(capacity).any()),
         has_one_stage_devices=any(d.max_stages == 1 for d in devices),
-        prefers_few_cuts=(cluster.transfers, cluster.execution, objective)
-        != ("links", "concurrent", "latency")
-        or any(d.max_stages for d in devices),
+        prefers_few_cuts=via_host or sequential or throughput or any(d.max_stages for d in devices),
     )

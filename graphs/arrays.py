@@ -49,6 +49,20 @@ class GraphArrays(Struct):
         """A shared weight counts for each of its users."""
         return sum_rows(self.weight_ptr, self.weight_bytes[self.weights])
 
+    @property
+    def op_resident_share(self) -> np.ndarray:
+        """Bytes of weights and state, with a shared weight split among its users."""
+        users = np.bincount(self.weights, minlength=len(self.weight_bytes))
+        return (
+            sum_rows(self.weight_ptr, self.weight_bytes[self.weights] / users[self.weights])
+            + self.state_bytes
+        )
+
+    @property
+    def op_working_bytes(self) -> np.ndarray:
+        """An op's inputs and outputs are live together."""
+        return self.op_input_bytes + self.op_output_bytes
+
 
 def row_numbers(ptr: np.ndarray) -> np.ndarray:
     """The row of each entry of a list of lists."""

@@ -14,6 +14,7 @@ from gymnasium import spaces
 
 from placement.envs.gym.nodes import Nodes
 from placement.envs.gym.options import Feature, feature_name
+from placement.envs.simulator.cost_model import seconds_over_link
 from placement.graphs.arrays import row_numbers
 from placement.graphs.errors import InputError
 from placement.graphs.features import FEATURES, structural_features
@@ -88,9 +89,7 @@ def edge_seconds(nodes: Nodes) -> np.ndarray:
     latency, seconds_per_byte = (
         np.median(table[:-1, :-1][remote]) for table in (t.latency, t.seconds_per_byte)
     )
-    typical = np.median(t.launch) + np.where(
-        recorded >= 0, recorded, latency + coarse.edge_bytes * seconds_per_byte
-    )
+    typical = np.median(t.launch) + seconds_over_link(coarse.edge_bytes, recorded, latency, seconds_per_byte)
     return np.stack([typical, recorded, border])
 
 

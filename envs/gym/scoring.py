@@ -8,7 +8,7 @@ import numpy as np
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
 from placement.envs.simulator import plan_from
-from placement.envs.simulator.timing import transfer_seconds
+from placement.envs.simulator.cost_model import transfer_seconds
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
 from placement.graphs.errors import InputError

@@ -7,11 +7,12 @@ import numpy as np
 
 from placement.envs.plan import Plan, Stage
 from placement.envs.problem import Problem
+from placement.envs.simulator.cost_model import period_of
 from placement.envs.simulator.memory import measure_memory
 from placement.envs.simulator.one_pass import latency_of, one_pass_serves
 from placement.envs.simulator.staging import make_stages
 from placement.envs.simulator.state import State, new_state
-from placement.envs.simulator.timing import period_of, run_stages
+from placement.envs.simulator.timing import run_stages
 from placement.envs.tables import Tables
 from placement.envs.threads import core_count, run_together
 from placement.graphs.arrays import GraphArrays, row_numbers
@@ -65,7 +66,7 @@ def count_violations(t: Tables, s: State, count: int, device: np.ndarray) -> int
 def objective_seconds(g: GraphArrays, t: Tables, s: State, count: int) -> float:
     """The latency or the period of the plan in `s`."""
     latency = run_stages(g, t, s, count)
-    return period_of(t, s, latency) if t.throughput else latency
+    return period_of(t, s.busy, s.link_busy, latency) if t.throughput else latency
 
 
 @compiled
@@ -85,7 +86,7 @@ def _score_rows(
 ) -> None:
     for row in range(len(devices)):
         out[row, 0], out[row, 1], out[row, 2] = score(g, t, s, devices[row], orders[row % len(orders)])
-        out[row, 3] = s.stage_of[s.ops[-1]] + 1
+        out[row, 3] = s.stage_of[s.ops[len(s.ops) - 1]] + 1
 
 
 @compiled

@@ -1,5 +1,6 @@
 """How much memory a plan needs on each device."""
 
+from placement.envs.simulator.cost_model import bytes_over, claim_resident_bytes
 from placement.envs.simulator.state import State
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
@@ -14,21 +15,18 @@ def measure_memory(g: GraphArrays, t: Tables, s: State) -> float:
     _add_live_tensors(s)
     excess = 0.0
     for here in range(len(s.peak)):
+        excess += bytes_over(t, here, s.resident[here], s.peak[here])
         s.peak[here] += s.resident[here]
-        excess += max(0.0, s.peak[here] - t.capacity[here])
     return excess
 
 
 @inlined
 def _add_weights(g: GraphArrays, s: State) -> None:
-    fill(s.has_weight, False)
+    fill(s.holder, -1)
     fill(s.resident, 0.0)
     for op in range(len(s.ops)):
         here = s.stage_device[s.stage_of[op]]
-        s.resident[here] += g.state_bytes[op]
-        for i in range(g.weight_ptr[op], g.weight_ptr[op + 1]):
-            s.resident[here] += g.weight_bytes[g.weights[i]] * (not s.has_weight[g.weights[i], here])
-            s.has_weight[g.weights[i], here] = True
+        s.resident[here] += claim_resident_bytes(g, s.holder[here], op, here)
 
 
 @inlined

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from placement.envs.simulator.cost_model import send, stage_start, transfer_seconds
 from placement.envs.simulator.state import State, may_overflow
-from placement.envs.simulator.timing import enqueue, transfer_seconds
+from placement.envs.simulator.timing import enqueue
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
 from placement.graphs.loops import fill, inlined
@@ -32,13 +33,12 @@ def latency_of(
     stages, latency = 0, 0.0
     for op in order:
         here = device[op]
-        start, received = _receive_inputs(g, t, s, device, op)
+        ready, received = _receive_inputs(g, t, s, device, op)
         for i in range(t.rival_ptr[here], t.rival_ptr[here + 1]):
-            start = max(start, s.device_free[t.rivals[i]])
             s.is_open[t.rivals[i]] = False
         # Column 0 holds the device's open stage, and column 1 the stage that this op would begin.
         opens: Any = np.int64((received > 0) | (not s.is_open[here]))
-        s.open_start[here, 1] = start
+        s.open_start[here, 1] = stage_start(t, s.device_free, here, ready)
         start, length = s.open_start[here, opens], s.open_length[here, opens] + t.seconds[op, here]
         s.open_start[here, 0], s.open_length[here, 0] = start, length
         s.end[op] = s.device_free[here] = start + length
@@ -52,9 +52,9 @@ def latency_of(
 
 @inlined
 def _receive_inputs(g: GraphArrays, t: Tables, s: State, device: np.ndarray, op: int) -> tuple[float, int]:
-    """When the op's device is free and has its inputs, and how many of them had to be sent."""
+    """When the op's inputs are on its device, and how many of them had to be sent."""
     here, count = device[op], _queue_inputs(g, s, op)
-    ready, received = s.device_free[here], 0
+    ready, received = 0.0, 0
     for i in range(count):
         tensor = s.waiting[i]
         maker = g.producer[tensor]
@@ -62,9 +62,8 @@ def _receive_inputs(g: GraphArrays, t: Tables, s: State, device: np.ndarray, op:
         s.was_sent[tensor, here] = True
         # A tensor that is there already takes the device's link to itself, which delays nothing.
         source = here + is_new * (device[maker] - here)
-        arrival = max(s.end[maker], s.link_free[source, here])
-        arrival += transfer_seconds(g, t, tensor, source, here) * is_new
-        s.link_free[source, here] = arrival
+        seconds = transfer_seconds(g, t, tensor, source, here) * is_new
+        arrival = send(t, s.link_free, (source, here), s.end[maker], seconds)
         ready, received = max(ready, arrival), received + is_new
     return ready, received
 

@@ -11,9 +11,10 @@ from placement.envs.costs.sharded import problem_for
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
 from placement.envs.simulator.batch import steps_of, write_plan
+from placement.envs.simulator.cost_model import period_of, transfer_seconds
 from placement.envs.simulator.memory import measure_memory
 from placement.envs.simulator.state import State
-from placement.envs.simulator.timing import period_of, run_stages
+from placement.envs.simulator.timing import run_stages
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays, row_numbers
 from placement.graphs.errors import some
@@ -43,6 +44,7 @@ class Schedule:
     starts: np.ndarray  # (stages,)
     ends: np.ndarray  # (stages,)
     peak_memory: Mapping[str, int]  # by device, without its reserve
+    resident_memory: Mapping[str, int]  # the part of it that is weights and state
     op_memory: np.ndarray  # (ops,) in plan order: what the op's device holds while it runs
     excess_bytes: int
     violations: tuple[str, ...]  # the hard limits that the plan breaks
@@ -61,7 +63,7 @@ class Schedule:
 @compiled
 def _predict(g: GraphArrays, t: Tables, s: State, count: int) -> tuple[float, float, float]:
     latency = run_stages(g, t, s, count)
-    return latency, period_of(t, s, latency), measure_memory(g, t, s)
+    return latency, period_of(t, s.busy, s.link_busy, latency), measure_memory(g, t, s)
 
 
 @without_collecting()
@@ -81,6 +83,7 @@ def simulate(problem: Problem, plan: Plan) -> Schedule:
         starts=state.start[:count],
         ends=state.end[:count],
         peak_memory=dict(zip(problem.cluster.names, map(int, state.peak), strict=True)),
+        resident_memory=dict(zip(problem.cluster.names, map(int, state.resident), strict=True)),
         op_memory=state.live + state.resident[device[state.ops]],
         excess_bytes=int(np.ceil(excess)),
         violations=tuple(_violations(problem, plan, state, device)),
@@ -92,9 +95,8 @@ def _transfers(problem: Problem, state: State, device: np.ndarray) -> tuple[Tran
     g, t = problem.graph.arrays, problem.tables
     tensor, target = np.nonzero(state.arrival >= 0)
     source, size, end = device[g.producer[tensor]], g.tensor_bytes[tensor], state.arrival[tensor, target]
-    by_link = t.latency[source, target] + size * t.seconds_per_byte[source, target]
     with np.errstate(invalid="ignore"):  # an op on a device that cannot run it ends at inf
-        start = end - np.where(t.copy_seconds[tensor] >= 0, t.copy_seconds[tensor], by_link)
+        start = end - transfer_seconds(g, t, tensor, source, target)
     tensors, names = list(problem.graph.tensors), problem.cluster.names
     return tuple(
         Transfer(

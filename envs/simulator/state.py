@@ -44,7 +44,7 @@ class State(Struct):
     # Of the memory count.
     position: np.ndarray  # (ops,) the inverse of `ops`
     released: np.ndarray  # (ops,) in plan order
-    has_weight: np.ndarray  # (weights, devices)
+    holder: np.ndarray  # (devices, weights) the row's device where it holds the weight
     held: np.ndarray  # (devices,)
     first_held: np.ndarray  # (devices,) the span of one tensor
     last_held: np.ndarray
@@ -90,7 +90,7 @@ def new_state(g: GraphArrays, t: Tables) -> State:
         waiting_since=private_zeros(tensors),
         position=private_zeros(ops, np.int32),
         released=private_zeros(ops),
-        has_weight=private_zeros((len(g.weight_bytes), devices), np.bool_),
+        holder=private_zeros((devices, len(g.weight_bytes)), np.int32),
         held=private_zeros(devices),
         first_held=private_zeros(devices, np.int32),
         last_held=private_zeros(devices, np.int32),

@@ -64,7 +64,7 @@ def check_room(problem: Problem) -> None:
 
 def _footprints(problem: Problem) -> np.ndarray:
     g = problem.graph.arrays
-    return g.op_weight_bytes + g.state_bytes + g.op_input_bytes + g.op_output_bytes
+    return g.op_weight_bytes + g.state_bytes + g.op_working_bytes
 
 
 def largest_ops(problem: Problem) -> str:

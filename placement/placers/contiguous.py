@@ -9,7 +9,14 @@ from placement.budget import Budget
 from placement.envs.orders import block_order, fastest_seconds, mean_transfer_seconds
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
-from placement.envs.simulator.timing import transfer_seconds
+from placement.envs.simulator.cost_model import (
+    bytes_over,
+    claim_resident_bytes,
+    copy_in_seconds,
+    copy_out_seconds,
+    stage_peak_after,
+    transfer_seconds,
+)
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
 from placement.graphs.loops import compiled, inlined, sized
@@ -107,7 +114,7 @@ class _Run(Struct):
     """The tensors and weights of a run of ops that grows from one cut."""
 
     seen: np.ndarray  # (tensors,) the cut of the last run to touch it
-    has_weight: np.ndarray  # (weights,) likewise
+    holder: np.ndarray  # (weights,) likewise
     unread: np.ndarray  # (tensors,) its readers outside the run
     copy_out: np.ndarray  # (tensors,) what the run pays while it has such readers
 
@@ -132,28 +139,18 @@ def _fill_costs(
         seconds, receiving, resident, live, peak, end = t.launch[here], 0.0, 0.0, 0.0, 0.0, first + 1
         for at in range(cuts[first], len(order)):
             op = order[at]
-            resident += _new_weights(g, run, op, first)
+            resident += claim_resident_bytes(g, run.holder, op, first)
             sending, made, unused = _add_outputs(g, t, run, op, here, first)
             arriving, received = _add_inputs(g, t, run, op, here, first)
             saved, freed = _finish_inputs(g, run, op)
             seconds, receiving = seconds + t.seconds[op, here] + sending - saved, receiving + arriving
-            live += made + received
-            peak, live = max(peak + received, live), live - unused - freed
-            if resident + peak > t.capacity[here] or not t.allowed[op, here]:
+            peak = stage_peak_after(peak, live, made, received)
+            live += made + received - unused - freed
+            if bytes_over(t, here, resident, peak) or not t.allowed[op, here]:
                 break
             if at + 1 == cuts[end]:
                 costs[first, end] = max(seconds, receiving) if overlaps else seconds + receiving
                 end += 1
-
-
-@inlined
-def _new_weights(g: GraphArrays, run: _Run, op: int, first: int) -> float:
-    size = g.state_bytes[op]
-    for i in range(g.weight_ptr[op], g.weight_ptr[op + 1]):
-        if run.has_weight[g.weights[i]] != first:
-            run.has_weight[g.weights[i]] = first
-            size += g.weight_bytes[g.weights[i]]
-    return size
 
 
 @inlined
@@ -167,9 +164,7 @@ def _add_outputs(
         run.seen[tensor], run.unread[tensor] = first, g.reader_ptr[tensor + 1] - g.reader_ptr[tensor]
         made += g.tensor_bytes[tensor]
         if run.unread[tensor]:
-            run.copy_out[tensor] = t.cut_seconds[tensor]
-            if t.via_host and here != t.host:
-                run.copy_out[tensor] += transfer_seconds(g, t, tensor, here, t.host)
+            run.copy_out[tensor] = t.cut_seconds[tensor] + copy_out_seconds(g, t, tensor, here)
             seconds += run.copy_out[tensor]
         elif not g.is_output[tensor]:
             unused += g.tensor_bytes[tensor]
@@ -179,7 +174,7 @@ def _add_outputs(
 @inlined
 def _add_inputs(g: GraphArrays, t: Tables, run: _Run, op: int, here: int, first: int) -> tuple[float, float]:
     """The seconds to receive those from outside the run, and their bytes."""
-    source = t.host if t.via_host else (here + 1) % len(t.launch)
+    source = (here + 1) % len(t.launch)  # the sender is not known yet, so any other device stands for it
     seconds = received = 0.0
     for i in range(g.input_ptr[op], g.input_ptr[op + 1]):
         tensor = g.inputs[i]
@@ -187,7 +182,9 @@ def _add_inputs(g: GraphArrays, t: Tables, run: _Run, op: int, here: int, first:
             run.seen[tensor], run.unread[tensor] = first, g.reader_ptr[tensor + 1] - g.reader_ptr[tensor]
             run.copy_out[tensor] = 0.0
             received += g.tensor_bytes[tensor]
-            if here != t.host if t.via_host else g.producer[tensor] >= 0:
+            if t.via_host:
+                seconds += copy_in_seconds(g, t, tensor, here)
+            elif g.producer[tensor] >= 0:
                 seconds += transfer_seconds(g, t, tensor, source, here)
     return seconds, received
 

@@ -9,6 +9,7 @@ from ortools.sat.python import cp_model
 
 from placement.envs.plan import Plan, Stage
 from placement.envs.problem import Problem
+from placement.envs.simulator.cost_model import copy_in_seconds, copy_out_seconds, transfer_seconds
 
 TICKS = 10**8  # in the slowest plan there could be
 
@@ -41,8 +42,8 @@ class PlanModel:
         g, t = self.g, self.t
         self.readers = [g.readers[a:b].tolist() for a, b in zip(g.reader_ptr, g.reader_ptr[1:], strict=False)]
         self.makers: list[int] = g.producer.tolist()
-        by_link = t.latency + g.tensor_bytes[:, None, None] * t.seconds_per_byte
-        self.transfer = np.where(t.copy_seconds[:, None, None] >= 0, t.copy_seconds[:, None, None], by_link)
+        ends = range(len(t.latency))
+        self.transfer = transfer_seconds(g, t, *np.ix_(range(len(g.producer)), ends, ends))
         slowest = np.where(t.allowed, t.seconds + t.launch, 0).max(axis=1).sum() + t.cut_seconds.sum()
         slowest += self.transfer.max(axis=(1, 2), initial=0) @ (np.diff(g.reader_ptr) + 1)
         self.tick = (slowest or 1.0) / TICKS
@@ -59,7 +60,7 @@ class PlanModel:
         else:
             for row in t.resources & (t.throughput | ~t.parallel):
                 m.add(self.goal >= sum(self.load[d] for d in np.flatnonzero(row)))
-            for load in self.link_load.values():
+            for load in self.link_load.values() if t.queues_links else ():
                 m.add(self.goal >= load)
             if not t.throughput:
                 self._schedule()
@@ -129,7 +130,7 @@ class PlanModel:
 
     def _add_work(self) -> None:
         """`work[op][device]`: an op's time, with its share of its stage's launch, cuts and host copies."""
-        t = self.t
+        g, t = self.g, self.t
         self.work: list[list[Any]] = [
             [
                 self._ticks(t.seconds[op, d]) * self.on[op][d] + self._ticks(t.launch[d]) * self.leads[op][d]
@@ -140,15 +141,14 @@ class PlanModel:
             for op in self.ops
         ]
         for (tensor, readers), d in product(enumerate(self.readers), self.devices):
-            maker, copies = self.makers[tensor], t.via_host and d != t.host
-            leaving = t.cut_seconds[tensor] + copies * self.transfer[tensor, d, t.host]
+            maker, entering = self.makers[tensor], copy_in_seconds(g, t, tensor, d)
+            leaving = t.cut_seconds[tensor] + copy_out_seconds(g, t, tensor, d)
             if maker >= 0 and readers and leaving:
                 leaves = self._unless_all([self.same[maker, reader] for reader in readers])
                 self.work[maker][d] += self._ticks(leaving) * self._if(self.on[maker][d], leaves)
-            for turn, reader in enumerate(readers if copies else ()):
+            for turn, reader in enumerate(readers if entering else ()):
                 apart = [~self.same[other, reader] for other in (maker, *readers[:turn]) if other >= 0]
-                seconds = self.transfer[tensor, t.host, d]
-                self.work[reader][d] += self._ticks(seconds) * self._if(self.on[reader][d], *apart)
+                self.work[reader][d] += self._ticks(entering) * self._if(self.on[reader][d], *apart)
         self.load = [sum(work[d] for work in self.work) for d in self.devices]
 
     def _add_transfers(self) -> None:
@@ -212,7 +212,7 @@ class PlanModel:
                 m.add(arrives[x] == leaves[x] + self._ticks(self.transfer[x, *link])).only_enforce_if(sent)
                 for reader in self.readers[x]:
                     m.add(start[reader] >= arrives[x]).only_enforce_if(sent, self.on[reader][target])
-        for x, y in combinations(tensors, 2):
+        for x, y in combinations(tensors, 2) if self.t.queues_links else ():
             x_first = m.new_bool_var("")
             for link in links:
                 both = self.sent[link][x], self.sent[link][y]

@@ -15,6 +15,7 @@ from placement.budget import Budget
 from placement.envs import serving
 from placement.envs.plan import Plan
 from placement.envs.problem import Problem
+from placement.envs.simulator.cost_model import claim_resident_bytes, transfer_seconds
 from placement.graphs.formats.language.blocks import LanguageGraph
 from placement.graphs.formats.language.model import ATTENTION, EXPERTS
 
@@ -59,9 +60,9 @@ class LayerSearch:
         leaders = np.unique(problem.groups, return_index=True)[1][problem.groups] - self._movable
         self._slot = np.unique(leaders[leaders], return_inverse=True)[1]
         self._resident = _resident_bytes(problem, self._slot)
-        self._working = g.op_input_bytes + g.op_output_bytes
+        self._working = g.op_working_bytes
         self._movable_working = float(self._working[self._movable].max(initial=0))
-        self._crossing = g.tensor_bytes[g.inputs[g.input_ptr[1:-1]]]
+        self._crossing = g.inputs[g.input_ptr[1:-1]]  # the tensor from each op to the next
         self._working_factor = np.where(
             np.arange(self._count) == self._host, serving.host_working_factor(graph), 1
         )
@@ -251,7 +252,7 @@ class LayerSearch:
         t = self._tables
         cuts = np.flatnonzero(devices[1:] != devices[:-1])
         source, target = devices[cuts], devices[cuts + 1]
-        sending = t.latency[source, target] + self._crossing[cuts] * t.seconds_per_byte[source, target]
+        sending = transfer_seconds(self._problem.graph.arrays, t, self._crossing[cuts], source, target)
         load = np.bincount(devices, self._seconds_with(main)[self._ops, devices], self._count)
         load += np.bincount(np.append(target, devices[0]), minlength=self._count) * t.launch
         overlaps = t.throughput and not t.sequential
@@ -275,11 +276,10 @@ def layers(problem: Problem, budget: Budget) -> Plan:
 
 def _resident_bytes(problem: Problem, slots: np.ndarray) -> np.ndarray:
     """(ops,) weights and cache. A weight that one slot's ops share is counted for the first."""
-    graph, seen = problem.graph, set()
-    resident = graph.arrays.state_bytes.astype(float)
-    for position, op in enumerate(graph.ops):
-        resident[position] += sum(graph.weights[x] for x in op.weights if (x, slots[position]) not in seen)
-        seen |= {(name, slots[position]) for name in op.weights}
+    g, resident = problem.graph.arrays, np.zeros(len(slots))
+    holder = np.full(len(g.weight_bytes), -1)
+    for op in np.argsort(slots, kind="stable"):
+        resident[op] = claim_resident_bytes(g, holder, op, slots[op])
     return resident
 
 

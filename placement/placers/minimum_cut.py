@@ -12,6 +12,7 @@ import numpy as np
 from placement.budget import Budget
 from placement.envs.orders import fastest_seconds
 from placement.envs.problem import Problem
+from placement.envs.simulator.cost_model import copy_in_seconds, copy_out_seconds, transfer_seconds
 from placement.graphs import progress
 from placement.graphs.arrays import row_numbers
 from placement.graphs.paths import longest_path, paths_after, paths_before
@@ -108,14 +109,11 @@ def _tensor_arcs(problem: Problem, node: np.ndarray) -> Iterator[Arcs]:
 def _crossing_seconds(problem: Problem, target: int) -> np.ndarray:
     """(tensors,) the least that each costs if it is read on `target` and was not made there."""
     g, t, source = problem.graph.arrays, problem.tables, 1 - target
-
-    def copy(a: int, b: int) -> np.ndarray:
-        by_link = t.latency[a, b] + g.tensor_bytes * t.seconds_per_byte[a, b]
-        return np.where(t.copy_seconds >= 0, t.copy_seconds, by_link) * (a != b)
-
+    tensors, is_made = np.arange(len(g.producer)), g.producer >= 0
     if t.via_host:
-        return (g.producer >= 0) * (t.cut_seconds + copy(source, t.host)) + copy(t.host, target)
-    return (g.producer >= 0) * (t.cut_seconds + copy(source, target))
+        leaving = t.cut_seconds + copy_out_seconds(g, t, tensors, source)
+        return is_made * leaving + copy_in_seconds(g, t, tensors, target)
+    return is_made * (t.cut_seconds + transfer_seconds(g, t, tensors, source, target))
 
 
 def _solve(arcs: list[Arcs], node: np.ndarray) -> tuple[float, np.ndarray]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from placement.envs.problem import Problem
 from placement.envs.simulator import Schedule
-from placement.envs.simulator.timing import transfer_seconds
+from placement.envs.simulator.cost_model import copy_in_seconds, copy_out_seconds
 
 
 @dataclass(eq=False)
@@ -88,7 +88,7 @@ class EventTimeline:
             for transfer in sorted(arriving, key=lambda event: (event.start, event.end)):
                 if not transfer.after:
                     transfer.after.append(maker[transfer.name])
-                    take_turn(transfer, ("link", transfer.track))
+                    take_turn(transfer, *[("link", transfer.track)] * self.problem.tables.queues_links)
             stage.after += [*arriving, *(maker[x] for x in read if maker.get(x, stage) is not stage)]
             device = cluster.devices[stage.device or 0]
             take_turn(stage, *(() if device.parallel else (device.name,)), *device.cores)
@@ -115,8 +115,8 @@ class EventTimeline:
                 first = target == targets[0]  # a cost that all targets share is listed with the first
                 if t.via_host:
                     stages = [self.stages[stage] for stage in readers if self.stages[stage].device == target]
-                    copies = [(source, t.host)] * first + [(t.host, target)] * len(stages)
-                    seconds = sum(transfer_seconds(g, t, index, a, b) for a, b in copies if a != b)
+                    seconds = first * copy_out_seconds(g, t, index, source)
+                    seconds += len(stages) * copy_in_seconds(g, t, index, target)
                     paying = (stages if target != t.host else []) + [self.stages[self.stage_of[op]]] * (
                         first and source != t.host
                     )
@@ -141,11 +141,9 @@ class EventTimeline:
 
     def memory(self, device: int) -> tuple[list[float], list[float]]:
         """Times, and the bytes held from each: as each op runs, and only what stays before and after."""
-        graph = self.problem.graph
         turns = np.flatnonzero(self.device_of[self.order] == device)
         ops = np.array(self.order)[turns]
-        weights = {name for op in ops for name in graph.ops[op].weights}
-        resident = sum(graph.weights[name] for name in weights) + float(graph.arrays.state_bytes[ops].sum())
+        resident = self.schedule.resident_memory[self.problem.cluster.names[device]]
         by_time = np.argsort(self.op_starts[ops], kind="stable")
         last = max((stage.end for stage in self.stages if stage.device == device), default=0.0)
         times = [0.0, *self.op_starts[ops][by_time].tolist(), last, self.schedule.latency]

@@ -39,8 +39,7 @@ def find_borders(
 ) -> tuple[StageBorders, StageBorders]:
     """Forward, then backward. `transfer` is each tensor's typical cost of a cut."""
     g, t, count = problem.graph.arrays, problem.tables, len(order)
-    users = np.bincount(g.weights, minlength=len(g.weight_bytes)).clip(1)
-    held = np.bincount(row_numbers(g.weight_ptr), (g.weight_bytes / users)[g.weights], count) + g.state_bytes
+    held = g.op_resident_share
     seconds, fastest = _crossing(g, order, transfer), fastest_seconds(problem)
     is_capped = t.max_stages < NO_CAP
     capacity = float(np.median(t.capacity[is_capped])) if is_capped.any() else np.inf

@@ -9,6 +9,7 @@ import numpy as np
 from placement.envs.gym.construct.borders import StageBorders, find_borders, no_borders
 from placement.envs.orders import block_order, fastest_seconds, mean_transfer_seconds
 from placement.envs.problem import Problem
+from placement.envs.simulator.cost_model import copy_in_seconds
 from placement.envs.simulator.growing import Growing, directions, new_growing
 from placement.envs.simulator.growing.state import OVERLAP, SEQUENTIAL, is_capped, record, regime_of
 from placement.graphs.arrays import row_numbers
@@ -267,7 +268,7 @@ def _input_copies(problem: Problem) -> np.ndarray:
     g, t = problem.graph.arrays, problem.tables
     reads = np.flatnonzero(g.producer[g.inputs] < 0)
     tensor, seconds = g.inputs[reads], np.zeros(t.seconds.shape)
-    by_link = t.latency[t.host, :-1] + g.tensor_bytes[tensor, None] * t.seconds_per_byte[t.host, :-1]
-    copies = np.where(t.copy_seconds[tensor, None] >= 0, t.copy_seconds[tensor, None], by_link)
-    np.add.at(seconds, row_numbers(g.input_ptr)[reads], copies / np.diff(g.reader_ptr)[tensor, None])
-    return seconds * (np.arange(len(t.launch)) != t.host)
+    for here in range(len(t.launch)):
+        shares = copy_in_seconds(g, t, tensor, here) / np.diff(g.reader_ptr)[tensor]
+        np.add.at(seconds[:, here], row_numbers(g.input_ptr)[reads], shares)
+    return seconds

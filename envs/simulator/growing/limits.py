@@ -5,6 +5,7 @@ A tensor counts on each device that touches it until all its ops are placed, whi
 
 import numpy as np
 
+from placement.envs.simulator.cost_model import bytes_over, stage_peak_after
 from placement.envs.simulator.growing.state import NONE, OVERLAP, THROUGHPUT, Growing
 from placement.graphs.loops import inlined
 
@@ -31,21 +32,20 @@ def check_memory(s: Growing, op: int, here: int) -> None:
     """Fill the sizes of `s.options[here]`, whose times are filled."""
     option, device, way, group = s.options[here], s.devices[here], s.way, s.t.group[op]
     option.weights = 0.0
-    if (
-        s.group_device[group] == NONE
-    ):  # a group's weights come with its first op, so that the others find room
+    # A group's weights come with its first op, so that the others find room.
+    if s.group_device[group] == NONE:
         option.weights = way.groups[group].state_bytes
         for i in range(way.weight_ptr[group], way.weight_ptr[group + 1]):
             if not s.has_weight[way.weights[i], here]:
                 option.weights += s.g.weight_bytes[way.weights[i]]
     received = _new_bytes(s, way.needs, way.need_ptr[op], way.need_ptr[op + 1], here)
     made = _new_bytes(s, way.gives, way.give_ptr[op], way.give_ptr[op + 1], here)
-    # What a stage receives is held from its start. Under overlap, only a transfer is sure to start a stage.
+    # Under overlap, only a transfer is sure to start a stage.
     is_new = s.t.parallel[here] or (option.opens and (s.regime != OVERLAP or option.transfer > 0))
-    option.stage_peak = max(0.0 if is_new else device.stage_peak, device.live + made) + received
-    needed = device.resident + option.weights + max(device.peak, option.stage_peak)
-    option.excess = max(0.0, needed - s.t.capacity[here])
-    option.fullness = min(1.0, needed / (s.t.capacity[here] + 1))
+    option.stage_peak = stage_peak_after(0.0 if is_new else device.stage_peak, device.live, made, received)
+    resident, peak = device.resident + option.weights, max(device.peak, option.stage_peak)
+    option.excess = bytes_over(s.t, here, resident, peak)
+    option.fullness = min(1.0, (resident + peak) / (s.t.capacity[here] + 1))
 
 
 @inlined

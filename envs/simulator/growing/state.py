@@ -73,7 +73,6 @@ class Growing(Struct):
     regime: int
     has_limits: bool
     has_copies: bool  # whether ending a stage costs time
-    queues_links: bool  # if not, a link carries any number of tensors at once, as HEFT assumes
     totals: np.ndarray  # (1,)
     ops: np.ndarray
     tensors: np.ndarray
@@ -86,7 +85,7 @@ class Growing(Struct):
     has_weight: np.ndarray  # (weights, devices)
     stage_end: np.ndarray  # (ops,) by stage
     stage_turn: np.ndarray  # (ops,) by stage: the order in which they closed
-    link_free: np.ndarray  # (devices + 1, devices); the last row is scratch
+    link_free: np.ndarray  # (devices + 1, devices); the last row is a trial copy of one column
     gaps: np.ndarray  # (devices, gaps kept, 2) idle spans that later ops may fill
     queue: np.ndarray  # (ops,) a heap of ready ops
     released: np.ndarray  # (ops,) those that the last step made ready
@@ -134,18 +133,20 @@ def directions(problem: Problem) -> tuple[Direction, Direction]:
 
 
 def new_growing(problem: Problem, way: Direction, *, gaps: int = 0, queues_links: bool = True) -> Growing:
-    """With `gaps`, ops may fill that many idle spans of each device, which the memory count does not see."""
+    """With `gaps`, ops may fill that many idle spans of each device, which the memory count does not see.
+
+    Without `queues_links`, a link carries any number of tensors at once, as HEFT assumes.
+    """
     g, t = problem.graph.arrays, problem.tables
     (count, width), tensors, regime = t.seconds.shape, len(g.producer), regime_of(t)
     most_arrivals = np.maximum(np.diff(g.input_ptr), np.diff(g.output_ptr) * width).max()
     return Growing(
         g=g,
-        t=t,
+        t=t if queues_links else t._replace(queues_links=False),
         way=way,
         regime=regime,
         has_limits=t.has_memory_limit or is_capped(problem),
         has_copies=regime != OVERLAP and (t.via_host or t.has_cut_costs),
-        queues_links=queues_links and not t.via_host,
         totals=np.zeros(1, TOTALS),
         ops=np.zeros(count, OP),
         tensors=np.zeros(tensors, TENSOR),

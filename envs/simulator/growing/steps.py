@@ -100,7 +100,7 @@ def finish(s: Growing) -> None:
             s.order[count - 1 - turn if s.way.backward else turn] = pop(s)
 
 
-# Numba's heapq works on lists, which a kernel that allocates nothing cannot have.
+# Numba's heapq works on lists, which a loop that allocates nothing cannot have.
 @inlined
 def _goes_first(s: Growing, one: int, other: int) -> bool:
     first, second = s.ops[one], s.ops[other]

@@ -4,8 +4,8 @@ Outside the overlap regime a stage grows until another device reads from it. Onl
 tensors that are still needed, and only then do they appear.
 """
 
+from placement.envs.simulator.cost_model import copy_in_seconds, copy_out_seconds, send, transfer_seconds
 from placement.envs.simulator.growing.state import NONE, OVERLAP, SEQUENTIAL, STAGED, THROUGHPUT, Growing
-from placement.envs.simulator.timing import transfer_seconds
 from placement.graphs.loops import inlined
 
 
@@ -23,10 +23,9 @@ def border_seconds(s: Growing, tensor: int, here: int, gives: bool) -> float:
     """What a stage pays for a tensor that crosses its border. Its maker's stage pays for the cut."""
     made_here = gives != s.way.backward
     seconds = s.t.cut_seconds[tensor] if (gives if s.regime == OVERLAP else made_here) else 0.0
-    if s.t.via_host and here != s.t.host:
-        source, target = (here, s.t.host) if made_here else (s.t.host, here)
-        seconds += transfer_seconds(s.g, s.t, tensor, source, target)
-    return seconds
+    if made_here:
+        return seconds + copy_out_seconds(s.g, s.t, tensor, here)
+    return seconds + copy_in_seconds(s.g, s.t, tensor, here)
 
 
 @inlined
@@ -80,11 +79,11 @@ def close_stage(s: Growing, here: int) -> None:
 @inlined
 def _receive(s: Growing, here: int, commit: bool) -> float:
     """Bring the op's inputs over. Returns the seconds that other devices and links spend on that."""
-    option, count, scratch = s.options[here], s.totals[0].arrivals, len(s.devices)
+    option, count, trial = s.options[here], s.totals[0].arrivals, len(s.devices)
     option.ready = option.unqueued = option.transfer = option.shared = option.launches = option.busy = 0.0
     option.opens = False
     for i in range(count):
-        s.link_free[scratch, s.arrivals[i].source] = -1.0
+        s.link_free[trial, s.arrivals[i].source] = s.link_free[s.arrivals[i].source, here]
     elsewhere = 0.0
     for i in range(count):
         ready, tensor, source = s.arrivals[i].ready, s.arrivals[i].tensor, s.arrivals[i].source
@@ -94,28 +93,26 @@ def _receive(s: Growing, here: int, commit: bool) -> float:
         if source == here or (not s.way.backward and copy.ready >= 0):
             option.ready, option.unqueued = max(option.ready, copy.ready), max(option.unqueued, copy.ready)
             continue
-        send = border_seconds(s, tensor, source, True) if s.t.via_host or s.t.has_cut_costs else 0.0
+        border = border_seconds(s, tensor, source, True) if s.t.via_host or s.t.has_cut_costs else 0.0
         wire, ends_stage = link_seconds(s, tensor, source, here), False
         if s.copies[tensor, source].given_in == sender.stage:
             ends_stage = True
             if not _ends_earlier(s, i):
                 elsewhere += sender.outgoing
-        sent = 0.0 if s.regime == THROUGHPUT else ready + send if s.regime == OVERLAP else ready
-        queue = max(s.link_free[scratch, source], s.link_free[source, here]) if s.queues_links else 0.0
-        arrives = s.link_free[scratch, source] = max(sent, queue) + wire
+        sent = 0.0 if s.regime == THROUGHPUT else ready + border if s.regime == OVERLAP else ready
+        arrives = send(s.t, s.link_free, (trial, source), sent, wire)
         elsewhere += wire
         option.ready, option.unqueued = max(option.ready, arrives), max(option.unqueued, sent + wire)
         option.busy = max(option.busy, max(arrives, sender.free + sender.outgoing))
-        option.transfer += send + wire
-        option.shared += (send + wire) * (1 - 1 / s.tensors[tensor].needers_left)
+        option.transfer += border + wire
+        option.shared += (border + wire) * (1 - 1 / s.tensors[tensor].needers_left)
         option.launches, option.opens = max(option.launches, s.t.launch[source]), s.regime == OVERLAP
         if commit:
-            if not s.t.via_host:
-                s.link_free[source, here] = arrives
+            s.link_free[source, here] = s.link_free[trial, source]
             if not s.way.backward:
                 copy.ready = arrives
             if s.regime == OVERLAP:
-                sender.free += send
+                sender.free += border
             if ends_stage:
                 close_stage(s, source)
     return elsewhere
@@ -250,21 +247,3 @@ def book_time(s: Growing, number: int, here: int) -> None:
         copy.ready, copy.given_in = max(copy.ready, option.finish), device.stage
     if s.t.parallel[here]:
         close_stage(s, here)
-
-
-@inlined
-def seconds_so_far(s: Growing) -> float:
-    """The latency of what is placed or, for throughput, the load of the busiest device, core or link."""
-    if s.regime != THROUGHPUT:
-        return s.totals[0].clock
-    period = 0.0
-    for here in range(len(s.devices)):
-        for there in range(len(s.devices)):
-            period = max(period, s.link_free[there, here])
-    for row in range(len(s.t.resources)):
-        load = 0.0
-        for here in range(len(s.devices)):
-            if s.t.resources[row, here]:
-                load += s.devices[here].load
-        period = max(period, load)
-    return period

@@ -45,7 +45,7 @@ def compiling_ahead(problem: Problem, budget: Budget) -> Iterator[None]:
 
 
 def _compile(kind: type[Chain]) -> None:
-    """Kernels are compiled for the types of their arrays, so the smallest problem will do."""
+    """Loops are compiled for the types of their arrays, so the smallest problem will do."""
     problem = Problem(Graph([Op("op", "Op")], []), Cluster([Device("a"), Device("b")]), costs=np.ones((1, 2)))
     start = Candidate(1.0, 0.0, 0, np.zeros(1, np.int32), np.zeros(1, np.int32))
     for job in kind(problem, start, 1).jobs(Slice(1, 1.0, 0.0, 1.0), np.random.default_rng(0)):

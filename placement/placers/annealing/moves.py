@@ -6,7 +6,7 @@ import numpy as np
 
 from placement.envs.simulator.state import private_zeros
 from placement.envs.tables import Tables
-from placement.graphs.arrays import GraphArrays, sum_rows
+from placement.graphs.arrays import GraphArrays
 from placement.graphs.loops import inlined
 from placement.graphs.structs import Struct
 
@@ -36,8 +36,7 @@ class Solution(Struct):
 
 
 def new_solution(g: GraphArrays, t: Tables, device: np.ndarray, order: np.ndarray) -> Solution:
-    users = np.bincount(g.weights, minlength=len(g.weight_bytes))
-    op_bytes = sum_rows(g.weight_ptr, g.weight_bytes[g.weights] / users[g.weights]) + g.state_bytes
+    op_bytes = g.op_resident_share
     count, load = len(device), private_zeros(len(t.launch))
     np.add.at(load, device, op_bytes)
     return Solution(

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from placement.envs.simulator.cost_model import send, stage_start, transfer_seconds
 from placement.envs.simulator.state import private_zeros
-from placement.envs.simulator.timing import transfer_seconds
 from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
 from placement.graphs.loops import inlined
@@ -150,16 +150,11 @@ def _charge_stage(g: GraphArrays, t: Tables, x: Solution, d: Durations, op: int,
 
 @inlined
 def _run_op(g: GraphArrays, t: Tables, line: Timeline, d: Durations, op: int, here: int) -> None:
-    free = line.free
-    start = free[here]
+    ready = 0.0
     for slot in range(g.input_ptr[op], g.input_ptr[op] + d.transfers[op]):
-        arrival = max(free[d.link[slot]], line.finish[d.sender[slot]]) + d.seconds[slot]
-        free[d.link[slot]], start = arrival, max(start, arrival)
-    if len(t.rivals):
-        for i in range(t.rival_ptr[here], t.rival_ptr[here + 1]):
-            start = max(start, free[t.rivals[i]])
-    line.start[op] = start
-    free[here] = line.finish[op] = start + d.length[op]
+        ready = max(ready, send(t, line.free, d.link[slot], line.finish[d.sender[slot]], d.seconds[slot]))
+    start = line.start[op] = stage_start(t, line.free, here, ready)
+    line.free[here] = line.finish[op] = start + d.length[op]
 
 
 @inlined
@@ -222,17 +217,17 @@ def _extend_tails(g: GraphArrays, t: Tables, x: Solution, line: Timeline, to: in
 def _run_op_backwards(
     g: GraphArrays, t: Tables, line: Timeline, point: int, op: int, here: int, senders: int
 ) -> int:
-    """Add an op to a checkpoint's tails. Returns the new length of `line.senders`."""
+    """Add an op to a checkpoint's tails, with time reversed. Returns the new length of `line.senders`."""
     d, tails = line.kept, line.tails
     rest = tails[point, here] = max(tails[point, here], line.after[op]) + d.length[op]
     if len(t.rivals):
         for i in range(t.rival_ptr[here], t.rival_ptr[here + 1]):
             tails[point, t.rivals[i]] = max(tails[point, t.rivals[i]], rest)
     for slot in range(g.input_ptr[op] + d.transfers[op] - 1, g.input_ptr[op] - 1, -1):
-        sender, through = d.sender[slot], max(tails[point, d.link[slot]], rest) + d.seconds[slot]
+        sender, through = d.sender[slot], send(t, tails, (point, d.link[slot]), rest, d.seconds[slot])
         line.senders[senders] = sender
         senders += line.after[sender] == 0
-        tails[point, d.link[slot]], line.after[sender] = through, max(line.after[sender], through)
+        line.after[sender] = max(line.after[sender], through)
     return senders
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import placement as pl
+from placement.envs.simulator.cost_model import period_of
 from placement.envs.simulator.growing import directions, finish, new_growing, place, pop, push, reset, try_op
-from placement.envs.simulator.growing.timing import seconds_so_far
 from tests.builders import MS, diamond, random_problem, two_devices
 from tests.envs.simulator.plain import Plain
 
@@ -19,9 +19,9 @@ REGIMES = {
 }
 
 
-def grow(problem, rng, backward):
+def grow(problem, rng, backward, queues_links=True):
     """Random devices, in a random order."""
-    s = new_growing(problem, directions(problem)[backward])
+    s = new_growing(problem, directions(problem)[backward], queues_links=queues_links)
     reset(s)
     here = 0
     for _ in problem.graph.ops:
@@ -44,34 +44,53 @@ def own_plan(problem, s):
     )
 
 
-def draw(rng, regime, backward, **more):
-    problem = random_problem(rng, 14, 3, **REGIMES[regime], **more)
-    if regime != "overlap":
-        return problem
-    cluster = replace(problem.cluster, devices=[replace(d, launch=None) for d in problem.cluster.devices])
-    if backward:  # a busy link is taken in another order
-        cluster = replace(cluster, link=pl.Link(np.inf, 0.0), pairs={})
-    return pl.Problem(problem.graph, cluster)
+def draw(rng, regime, ops=14):
+    return random_problem(rng, ops, 3, **REGIMES[regime])
+
+
+def cuts_of(problem, s, plan):
+    """Each stage's device, with the first op that it runs there."""
+    return {(s.placement[op], op) for op in (problem.graph.position[stage.ops[0]] for stage in plan.stages)}
 
 
 @pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize("regime", REGIMES)
+@pytest.mark.parametrize("regime", ["staged", "sequential", "throughput"])
 def test_its_time_is_the_plain_simulators(regime, backward):
     for seed in range(25):
         rng = np.random.default_rng(seed)
-        problem = draw(rng, regime, backward)
+        problem = draw(rng, regime)
         s = grow(problem, rng, backward)
-        plan = pl.plan_from(problem, s.placement, s.order) if regime == "overlap" else own_plan(problem, s)
-        plain = Plain(problem, plan.checked(problem.graph, problem.cluster))
-        expected = plain.period if regime == "throughput" else plain.latency
-        assert seconds_so_far(s) == pytest.approx(expected, rel=1e-9), seed
+        plain = Plain(problem, own_plan(problem, s).checked(problem.graph, problem.cluster))
+        if regime == "throughput":
+            period = period_of(s.t, s.devices["load"], s.link_free[:-1], s.totals[0].clock)
+            assert period == pytest.approx(plain.period, rel=1e-9), seed
+        else:
+            assert s.totals[0].clock == pytest.approx(plain.latency, rel=1e-9), seed
+
+
+# Backward, tensors would take a busy link in the opposite order, so there neither side queues them.
+@pytest.mark.parametrize(("backward", "queues_links"), [(False, True), (False, False), (True, False)])
+def test_under_overlap_its_time_differs_only_by_the_launches_of_cuts_that_it_learns_of_late(
+    backward, queues_links
+):
+    exact = 0
+    for seed in range(100):
+        rng = np.random.default_rng(seed)
+        problem = draw(rng, "overlap", int(rng.integers(4, 15)))
+        s = grow(problem, rng, backward, queues_links)
+        plan = pl.plan_from(problem, s.placement, s.order)
+        late = cuts_of(problem, s, plan) ^ cuts_of(problem, s, own_plan(problem, s))
+        slack = sum(problem.tables.launch[device] for device, _ in late)
+        assert abs(s.totals[0].clock - Plain(problem, plan, queues_links).latency) <= slack + 1e-12, seed
+        exact += not slack and len(set(s.placement)) > 1 and problem.tables.launch[s.placement].any()
+    assert exact >= 20
 
 
 @pytest.mark.parametrize("regime", REGIMES)
 def test_its_memory_is_never_below_the_plain_simulators_and_equal_on_one_device(regime):
     for seed in range(25):
         rng = np.random.default_rng(seed)
-        problem = draw(rng, regime, False)
+        problem = draw(rng, regime)
         devices = [replace(d, memory=10**9, parallel=False) for d in problem.cluster.devices]
         for pins in ((), [pl.Rule(pattern=("*",), devices=("B",))]):
             cluster = replace(problem.cluster, devices=devices, pins=pins)

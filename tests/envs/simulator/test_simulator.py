@@ -145,7 +145,7 @@ def test_threads_do_not_change_a_batch():
         ([0, 0, 0, 0], [0, 1, 1, 3], "each op once"),
     ],
 )
-def test_bad_arrays_never_reach_the_kernel(devices, order, cause):
+def test_bad_arrays_never_reach_a_compiled_loop(devices, order, cause):
     with pytest.raises(pl.InputError, match=cause):
         pl.evaluate(pl.Problem(diamond(), two_devices()), np.array(devices), order and np.array(order))
 
