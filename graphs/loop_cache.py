@@ -1,6 +1,6 @@
-"""Compiled kernels on disk, named by all the code that went into them.
+"""Compiled loops on disk, named by all the code that went into them.
 
-A file that is damaged or cannot be written only means that the kernel is compiled again.
+A file that is damaged or cannot be written only means that the loop is compiled again.
 """
 
 import hashlib
@@ -14,38 +14,34 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from placement.graphs.call_graph import caller_counts, is_loop
 from placement.graphs.errors import InputError
 from placement.graphs.files import cache_folder, write_atomically
 
 HERE = Path(__file__).parent
-COMPILER_FILES = ("kernel_compiler.py", "kernel_lowering.py", "struct_type.py")
+COMPILER_FILES = ("loop_compiler.py", "array_type.py", "struct_type.py")
 CHECKSUM_BYTES = 32
 
 
 class Source(NamedTuple):
     name: str
-    digest: str  # of the kernel, the kernels that it calls, and the constants that they read
+    digest: str  # of the loop, the functions that it calls, and the constants that they read
     functions: int  # itself included
 
 
-def describe(function: Callable, options: dict[str, Any]) -> Source:
-    found = {function: options}
+def describe(function: Callable) -> Source:
+    reached = caller_counts(function)
     facts: list[Any] = [sys.version, *((HERE / name).read_bytes() for name in COMPILER_FILES)]
-    queue = list(found)
-    for current in queue:
-        facts += [current.__module__, current.__qualname__, found[current], current.__defaults__]
-        for value in _ingredients(current.__code__, current.__globals__):
-            if hasattr(value, "is_inner"):  # a kernel
-                callee = value.function
-                if callee not in found:
-                    found[callee] = value.options
-                    queue.append(callee)
-                facts.append(queue.index(callee))
+    for part in reached:
+        facts += [part.__module__, part.__qualname__, part.jit_options, part.__defaults__]
+        for value in _ingredients(part.__code__, part.__globals__):
+            if is_loop(value):
+                facts += [value.__module__, value.__qualname__]
             elif isinstance(value, np.ndarray):
                 facts += [value.dtype, value.shape, value.tobytes()]
             else:
                 facts.append(getattr(value, "__name__", value))
-    return Source(function.__name__, hashlib.sha256(repr(facts).encode()).hexdigest()[:24], len(queue))
+    return Source(function.__name__, hashlib.sha256(repr(facts).encode()).hexdigest()[:24], len(reached))
 
 
 def _ingredients(code: CodeType, names: dict[str, Any]) -> Iterator[Any]:

@@ -1,6 +1,7 @@
-"""Inner loops, compiled by Numba on first use and kept on disk. Declaring one imports no Numba.
+"""Compiled loops: Numba compiles each on first use, and it is kept on disk. Declaring one imports no Numba.
 
-A kernel checks no index, so its caller does. It releases the GIL, so plain threads use all cores.
+A loop checks no index, so its caller does, and no index may be negative. It releases the GIL, so plain
+threads use all cores.
 """
 
 import threading
@@ -8,18 +9,19 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial, update_wrapper
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, overload
 
 import numpy as np
 
 from placement.graphs import loop_cache
+from placement.graphs.structs import Struct
 
 Function = TypeVar("Function", bound=Callable)
 
 SECONDS_PER_STEP = 8e-6  # as plain Python; a step is the visit of one op or edge
 # A process runs small jobs as plain Python for about as long as it would wait for the compiled code.
-SECONDS_TO_LOAD = 0.4  # for all kernels, since most of it is importing Numba
-SECONDS_TO_COMPILE, SECONDS_PER_FUNCTION = 1.0, 0.15  # for each kernel
+SECONDS_TO_LOAD = 0.4  # for all loops, since most of it is importing Numba
+SECONDS_TO_COMPILE, SECONDS_PER_FUNCTION = 1.0, 0.15  # for each loop
 
 
 class _Waits:
@@ -55,44 +57,36 @@ def waiting() -> Iterator[None]:
 
 
 def clock_without_compiling() -> float:
-    """Stands still while a kernel is compiled or loaded, or runs as plain Python instead."""
+    """Stands still while a loop is compiled or loaded, or runs as plain Python instead."""
     with _waits.lock:
         return (_waits.since if _waits.threads else time.perf_counter()) - _waits.seconds
 
 
-class Kernel:
-    """A function that Python and other kernels may call."""
+class Loop:
+    """A function that is compiled for the kinds of its arguments when Python calls it."""
 
-    def __init__(self, function: Callable, options: dict[str, Any], is_inner: bool) -> None:
+    def __init__(self, function: Callable) -> None:
         update_wrapper(self, function)
-        self.function, self.options, self.is_inner = function, options, is_inner
-        self.is_loaded, self.interpreted_seconds = False, 0.0
+        self.function, self.interpreted_seconds = function, 0.0
+        self.loaded: dict[tuple, Callable] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        if self.is_inner or _mode.interpreting:
+        if _mode.interpreting:
             return self.function(*arguments)
-        return self._dispatcher(*arguments)
+        kinds = tuple(map(_kind, arguments))
+        if (code := self.loaded.get(kinds)) is None:
+            with waiting():
+                from placement.graphs.loop_compiler import machine_code
+
+                code = self.loaded[kinds] = machine_code(self.function, self.source, arguments)
+        return code(*arguments)
 
     def __reduce__(self) -> str:
         return self.function.__qualname__
 
     @cached_property
     def source(self) -> loop_cache.Source:
-        return loop_cache.describe(self.function, self.options)
-
-    @cached_property
-    def _dispatcher(self) -> Callable:
-        with waiting():
-            from placement.graphs.kernel_compiler import dispatcher
-
-            self.is_loaded = True
-            return dispatcher(self.function, self.options, self.source, waiting)
-
-    @cached_property
-    def _numba_type_(self) -> Any:
-        from placement.graphs.kernel_compiler import callee_type
-
-        return callee_type(self.function, self.options)
+        return loop_cache.describe(self.function)
 
     def _interpret(self, *arguments: Any) -> Any:
         started, _mode.interpreting = time.perf_counter(), True
@@ -106,13 +100,20 @@ class Kernel:
             _waits.interpreted_seconds += seconds
 
 
-def sized(function: Function, steps: float) -> Function:
-    """A kernel for a job of about so many steps: as plain Python, if that ends sooner than compiling it.
+def _kind(argument: Any) -> Any:
+    """All that the argument's type in Numba depends on. Asking Numba takes longer than a small job."""
+    if isinstance(argument, np.ndarray):
+        return argument.dtype, argument.ndim, argument.flags.num
+    return argument.layout_id if isinstance(argument, Struct) else type(argument)
 
-    Both give the same result, provided that the kernel draws no random numbers and is not `vectorised`.
+
+def sized(function: Function, steps: float) -> Function:
+    """A loop for a job of about so many steps: as plain Python, if that ends sooner than compiling it.
+
+    Both give the same result, provided that the loop draws no random numbers and uses no `fastmath`.
     """
-    found = cast(Kernel, function)
-    if found.is_loaded or _mode.interpreting:
+    found = cast(Loop, function)
+    if found.loaded or _mode.interpreting:
         return function
     seconds = steps * _mode.repeats * SECONDS_PER_STEP
     if _waits.interpreted_seconds + seconds < SECONDS_TO_LOAD:
@@ -134,22 +135,39 @@ def repeated(times: float) -> Iterator[None]:
 
 
 def is_compiled(function: Callable) -> bool:
-    """Whether a kernel is in this process or on disk."""
-    found = cast(Kernel, function)
-    return found.is_loaded or loop_cache.has(found.source)
+    """Whether a loop is in this process or on disk."""
+    found = cast(Loop, function)
+    return bool(found.loaded) or loop_cache.has(found.source)
 
 
+@overload
+def compiled(function: Function) -> Function: ...
+@overload
+def compiled(*, allocates: bool) -> Callable[[Function], Function]: ...
 def compiled(function: Any = None, *, allocates: bool = False) -> Any:
-    """A loop that Python calls."""
-    declare = partial(Kernel, options={"_nrt": allocates}, is_inner=False)
-    return declare(function) if function else declare
+    """Declare a loop that Python calls. Other loops may call it too.
+
+    Unless it `allocates` arrays it counts no references, for which threads would wait on each other.
+    """
+    if function is None:
+        return partial(compiled, allocates=allocates)
+    function.jit_options = {"_nrt": allocates, "fastmath": False}
+    return Loop(function)
 
 
+@overload
+def inlined(function: Function) -> Function: ...
+@overload
+def inlined(*, fastmath: bool) -> Callable[[Function], Function]: ...
 def inlined(function: Any = None, *, fastmath: bool = False) -> Any:
-    """A part of compiled loops. Called from Python, it runs as plain Python."""
-    options = {"fastmath": True} if fastmath else {"forceinline": True, "lowering": "plain loops"}
-    declare = partial(Kernel, options=options | {"_nrt": False}, is_inner=True)
-    return declare(function) if function else declare
+    """Declare a part of compiled loops, which allocates nothing. Called from Python, it is plain Python.
+
+    With `fastmath` its sums may be reordered, and it must meet no infinity or NaN.
+    """
+    if function is None:
+        return partial(inlined, fastmath=fastmath)
+    function.jit_options = {"_nrt": False, "fastmath": fastmath}
+    return function
 
 
 @inlined

@@ -18,6 +18,8 @@ from numba.extending import (
     unbox,
 )
 
+from placement.graphs.array_type import ForwardArray
+
 NUMBERS = {bool: types.boolean, int: types.int64, float: types.float64}
 WORD = ir.IntType(64)
 
@@ -40,7 +42,7 @@ def struct_type(description: tuple) -> StructType:
         elif isinstance(kind[0], str):
             member = struct_type(kind)
         else:
-            member = types.Array(from_dtype(kind[0]), kind[1], "C")
+            member = ForwardArray(from_dtype(kind[0]), kind[1], "C")
         members[field] = offset, member
         offset += 1 + getattr(member, "ndim", 0)
     return StructType(name, members)
@@ -98,7 +100,7 @@ def _unbox(struct: StructType, value: Any, c: Any) -> NativeValue:
 
 @intrinsic
 def struct_at(typing_context: Any, like: StructType, address: types.Integer) -> Any:
-    """In a kernel: the struct at an `address`, which must be alive and of the same layout as `like`."""
+    """In a compiled loop: the struct at an `address`, which must be alive and have the layout of `like`."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[1], cgutils.voidptr_t)

@@ -1,6 +1,6 @@
-"""Named arrays that reach a kernel as one pointer.
+"""Named arrays that reach a compiled loop as one pointer.
 
-Numba passes a tuple word by word, so that a kernel over dozens of arrays is slow to compile and to call.
+Numba passes a tuple word by word, so that a loop over dozens of arrays is slow to compile and to call.
 """
 
 from dataclasses import dataclass, fields, replace
@@ -9,12 +9,14 @@ from typing import Any, ClassVar, Self, dataclass_transform
 
 import numpy as np
 
+_layouts: dict[tuple, int] = {}
+
 
 @dataclass_transform(frozen_default=True)
 class Struct:
     """A subclass is a frozen dataclass of C-contiguous arrays, numbers and other structs.
 
-    Kernels read its fields by name and may write into its arrays, but may not return or keep them.
+    Loops read its fields by name and may write into its arrays, but may not return or keep them.
     """
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
@@ -31,7 +33,7 @@ class Struct:
 
     @cached_property
     def _packed(self) -> tuple[np.ndarray, tuple]:
-        """The words that a kernel reads, and the name and kind of each field."""
+        """The words that a loop reads, and the name and kind of each field."""
         words, layout = [], []
         for field in fields(self):
             value = getattr(self, field.name)
@@ -42,7 +44,7 @@ class Struct:
                 kind: Any = (value.dtype, value.ndim)
             elif isinstance(value, Struct):
                 words.append(value.address)
-                kind = value._packed[1]
+                kind = value.layout
             elif isinstance(value, float | np.floating):
                 words.append(int(np.float64(value).view(np.int64)))
                 kind = float
@@ -56,8 +58,11 @@ class Struct:
     def address(self) -> int:
         return self._packed[0].ctypes.data
 
-    @cached_property
-    def _numba_type_(self) -> Any:
-        from placement.graphs.struct_type import struct_type
+    @property
+    def layout(self) -> tuple:
+        return self._packed[1]
 
-        return struct_type(self._packed[1])
+    @cached_property
+    def layout_id(self) -> int:
+        """Equal for equal layouts, and quicker to compare."""
+        return _layouts.setdefault(self.layout, id(self.layout))

@@ -110,8 +110,11 @@ def _propose(
     return 0, 0
 
 
-@inlined
-def _anneal(g: GraphArrays, t: Tables, x: Solution, line: Timeline, window: Window) -> tuple[int, float]:
+@compiled
+def _anneal_window(
+    g: GraphArrays, t: Tables, x: Solution, line: Timeline, window: Window
+) -> tuple[int, float]:
+    """Returns the evaluations spent, and the latency reached."""
     # The first trial is the whole solution, with no move, and is always kept.
     first, last, seconds, spent = 0, len(line.heads) - 1, np.inf, -1
     line.counters[HEADS_TO], line.counters[TAILS_FROM], line.counters[WORK] = first, last, 0
@@ -137,14 +140,6 @@ def _anneal(g: GraphArrays, t: Tables, x: Solution, line: Timeline, window: Wind
     if first < last:
         undo(x)
     return spent, seconds
-
-
-@compiled
-def _anneal_window(
-    g: GraphArrays, t: Tables, x: Solution, line: Timeline, window: Window
-) -> tuple[int, float]:
-    """Returns the evaluations spent, and the latency reached."""
-    return _anneal(g, t, x, line, window)
 
 
 class LocalChain:

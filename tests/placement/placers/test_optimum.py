@@ -11,9 +11,10 @@ import pytest
 import placement as pl
 from placement.envs.costs.table import Costs
 from placement.envs.simulator.batch import count_violations
+from placement.envs.simulator.cost_model import period_of
 from placement.envs.simulator.memory import measure_memory
 from placement.envs.simulator.state import new_state
-from placement.envs.simulator.timing import period_of, run_stages
+from placement.envs.simulator.timing import run_stages
 from placement.placers.bounds import lower_bound
 from placement.placers.minimum_cut import minimum_cut
 from tests.builders import MB, MS, chain, random_problem, two_devices
@@ -36,7 +37,7 @@ def brute_force(problem):
             for devices in product(range(len(problem.cluster)), repeat=count):
                 state.stage_device[:count] = devices
                 latency = run_stages(g, t, state, count)
-                seconds = period_of(t, state, latency) if t.throughput else latency
+                seconds = period_of(t, state.busy, state.link_busy, latency) if t.throughput else latency
                 if seconds < best and not measure_memory(g, t, state):
                     best = (
                         best
