@@ -16,8 +16,13 @@ from placement.graphs.struct_type import struct_at
 
 
 @compiled
-def _begin_sweep(s: Sweep, opening: bool) -> None:
-    begin(s, opening)
+def _begin_or_follow_rule(s: Sweep, opening: bool, estimates: np.ndarray) -> None:
+    """Begin a sweep or, with `estimates` to fill, take its steps. As two loops, it compiles 4 s longer."""
+    if len(estimates) == 0:
+        begin(s, opening)
+    for step in range(len(estimates)):
+        advance(s, s.cursor[0].favourite)
+        estimates[step] = s.cursor[0].estimate
 
 
 @compiled
@@ -40,12 +45,10 @@ def _step_sweeps(
 
 
 @compiled
-def _finish_sweep(
-    s: Sweep, player: Player | None, node_of: np.ndarray, row: int, estimates: np.ndarray
-) -> None:
+def _follow_player(s: Sweep, player: Player, node_of: np.ndarray, row: int, estimates: np.ndarray) -> None:
     for step in range(len(s.ops)):
         cursor = s.cursor[0]
-        advance(s, cursor.favourite if player is None else choose(s, player, row, step, node_of[cursor.op]))
+        advance(s, choose(s, player, row, step, node_of[cursor.op]))
         estimates[step] = cursor.estimate
 
 
@@ -97,10 +100,10 @@ class Sweeps:
         return sweep
 
     def _begin(self, rows: Sequence[int], opening: bool, priority: np.ndarray) -> None:
-        begin_sweep = sized(_begin_sweep, self._work)
+        begin_sweep = sized(_begin_or_follow_rule, self._work)
         for row in rows:
             self.current[row].priority[:] = priority
-            begin_sweep(self.current[row], opening)
+            begin_sweep(self.current[row], opening, np.zeros(0))
 
     def step(self, rows: np.ndarray, devices: np.ndarray) -> None:
         """Place each row's op in hand. In place of a device that is not open to it, the rule chooses."""
@@ -115,9 +118,11 @@ class Sweeps:
 
         Returns the (rows, steps) estimates that stepping would have shown.
         """
-        finish_sweep = sized(_finish_sweep, self._work) if player is None else _finish_sweep
         estimates = np.empty((len(self.current), len(node_of)))
         node_of = np.require(node_of, np.int64, ["C", "W"])
         for row, sweep in self.current.items():
-            finish_sweep(sweep, player, node_of, row, estimates[row])
+            if player is None:
+                sized(_begin_or_follow_rule, self._work)(sweep, False, estimates[row])
+            else:
+                _follow_player(sweep, player, node_of, row, estimates[row])
         return estimates
