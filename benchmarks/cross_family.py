@@ -20,7 +20,7 @@ import placement as pl
 from benchmarks.common import RUNS, add_data_option, predicted
 from benchmarks.cross_family_problems import REGIMES, distribution, load_set
 from benchmarks.cross_family_report import report
-from placement.envs.workers import Pool
+from placement.envs.measure.workers import Pool
 
 FOLDS = ("cnn+recommender", "transformer+recurrent")
 TRAINING_OPS, TRAINING_PROBLEMS = (40, 150), 200

@@ -10,8 +10,8 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from benchmarks.estimates_timings import PublishedTimes
-from placement.envs.cluster import Device
 from placement.envs.costs.kernel_times import Coefficients
+from placement.envs.problem.cluster import Device
 
 # name -> (first guess, least, most). The fit is drawn weakly to the guess.
 Ranges = Mapping[str, tuple[float, float, float]]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from placement.envs.cluster import Device
 from placement.envs.costs.kernel_times import Coefficients, KernelTable, gpu_seconds
+from placement.envs.problem.cluster import Device
 from placement.graphs import work
 from placement.graphs.ops import Kernel
 

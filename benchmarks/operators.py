@@ -23,7 +23,7 @@ from onnx.backend.test.loader import load_model_tests
 
 import placement as pl
 from benchmarks.common import print_table
-from placement.envs.executors import compare_outputs
+from placement.envs.measure.comparison import compare_outputs
 
 NEWEST_OPSET, NEWEST_IR = 23, 11  # that both runtimes read
 # Their further inputs are settings, such as scales, which a model holds as constants.

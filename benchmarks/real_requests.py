@@ -16,8 +16,8 @@ import placement as pl
 from benchmarks.common import print_table
 from benchmarks.real_models import command, dim_flags, empty_profile_cache, locate
 from benchmarks.rivals import onnxruntime_call
-from placement.envs.executors import compare_outputs
 from placement.envs.executors.runner.limits import first_outside
+from placement.envs.measure.comparison import compare_outputs
 from placement.envs.measure.timer import time_interleaved
 
 RANGES = {"batch_size": (1, 4), "sequence_length": (4, 32)}

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from placement.graphs.garbage import without_collecting
 from placement.graphs.ops import Parts
-from placement.graphs.structs import Struct
+from placement.graphs.support.garbage import without_collecting
+from placement.graphs.support.structs import Struct
 
 
 class GraphArrays(Struct):

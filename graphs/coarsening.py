@@ -14,8 +14,8 @@ from functools import cached_property
 import numpy as np
 
 from placement.graphs.arrays import row_numbers
-from placement.graphs.errors import InputError, unknown
 from placement.graphs.graph import Graph
+from placement.graphs.support.errors import InputError, unknown
 
 RULES = ("cuts", "chains", "colocation", "none")
 # Under `cuts` a node stops growing at this share of the work or weights, so that long chains can be cut.

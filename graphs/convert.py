@@ -5,8 +5,8 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.errors import InputError
 from placement.graphs.ops import Op, Parts, Tensor
+from placement.graphs.support.errors import InputError
 
 if TYPE_CHECKING:
     import networkx

@@ -9,7 +9,7 @@ import numpy as np
 from placement.graphs.arrays import group_by
 from placement.graphs.coarsening import CoarseGraph
 from placement.graphs.graph import Graph
-from placement.graphs.loops import compiled, sized
+from placement.graphs.support.loops import compiled, sized
 
 TYPE_BUCKETS = 32
 SHAPE_DIMENSIONS = 4

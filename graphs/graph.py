@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from placement.graphs.errors import InputError, some
 from placement.graphs.ops import GUESS, RUN, Op, Parts, Tensor
+from placement.graphs.support.errors import InputError, some
 
 if TYPE_CHECKING:
     import networkx

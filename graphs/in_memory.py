@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from placement.graphs.errors import InputError, some
-from placement.graphs.files import naming
-from placement.graphs.formats import programs
 from placement.graphs.formats.dims import Dims, Sizes
+from placement.graphs.formats.traced import sources
 from placement.graphs.graph import Graph
 from placement.graphs.load import load_graph
+from placement.graphs.support.errors import InputError, some
+from placement.graphs.support.files import naming
 
 
 def trace(
@@ -34,7 +34,7 @@ def trace(
     if isinstance(model, str | os.PathLike):
         return _from_file(os.fspath(model), args, kwargs, dims)
     if _is_a(model, "onnx", "ModelProto"):
-        from placement.graphs.formats.onnx_graph import from_onnx
+        from placement.graphs.formats.onnx.graph import from_onnx
 
         sizes = Dims(dims, _sizes(_onnx_inputs(model), args, kwargs))
         graph = from_onnx(copy.deepcopy(model), sizes, name=model.graph.name or "model", origin="")
@@ -50,7 +50,7 @@ def trace(
             raise
         weakref.finalize(graph, shutil.rmtree, folder, ignore_errors=True)
         return graph
-    return programs.trace(model, args, kwargs, dims=dims)
+    return sources.trace(model, args, kwargs, dims=dims)
 
 
 def name_inputs(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,10 +75,10 @@ def _is_a(model: Any, library: str, kind: str) -> bool:
 def _from_file(path: str, args: tuple[Any, ...], kwargs: dict[str, Any], dims: Sizes | None) -> Graph:
     if not (args or kwargs):
         return load_graph(path, dims=dims)
-    if programs.is_program(path):
+    if sources.is_program(path):
         graph = load_graph(path, dims=None if os.path.isfile(path) else dims)
         if graph.source.format == "torch" and os.path.isfile(path):  # it may have symbolic dimensions
-            return programs.trace(graph.source.model.retrace[1][0], args, kwargs, graph.name, dims)
+            return sources.trace(graph.source.model.retrace[1][0], args, kwargs, graph.name, dims)
         graph.source.model.signature.bind(args, kwargs)
         return graph
     try:

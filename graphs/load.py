@@ -4,17 +4,17 @@ import os
 from collections.abc import Sequence
 
 from placement.graphs import zoo
-from placement.graphs.errors import InputError
-from placement.graphs.files import PathLike, decode, naming, read_json, read_text
 from placement.graphs.formats import dnn_partitioning, pipedream
 from placement.graphs.formats.dims import Dims, Sizes
 from placement.graphs.formats.language.blocks import LanguageGraph
 from placement.graphs.formats.language.config import read_config
 from placement.graphs.formats.language.model import LanguageModel
 from placement.graphs.formats.language.settings import LanguageOptions, language_graph
-from placement.graphs.formats.programs import is_program, load_program
+from placement.graphs.formats.traced.sources import is_program, load_program
 from placement.graphs.graph import Graph
 from placement.graphs.rewrites.model_lists import listed_models
+from placement.graphs.support.errors import InputError
+from placement.graphs.support.files import PathLike, decode, naming, read_json, read_text
 
 ZOO_PREFIX = "zoo:"
 HEAD_BYTES = 4096
@@ -81,7 +81,7 @@ def _load_one(name: str, dims: Sizes, default_dims: Sizes, options: LanguageOpti
         return load_program(name, dims=dims, default_dims=default_dims)
     with naming(name):
         if name.startswith(ZOO_PREFIX):
-            from placement.graphs.formats.onnx_graph import from_onnx
+            from placement.graphs.formats.onnx.graph import from_onnx
 
             short = name.removeprefix(ZOO_PREFIX)
             return from_onnx(zoo.build(short), sizes, name=short, origin=name)
@@ -113,7 +113,7 @@ def _read_file(path: str, dims: Dims) -> Graph | LanguageModel:
     if not text and len(head) < HEAD_BYTES:
         raise InputError("the file is empty")
     if text.startswith("<") and "<net" in text:
-        from placement.graphs.formats.ir_graph import read_ir
+        from placement.graphs.formats.openvino.graph import read_ir
 
         return read_ir(path, dims)
     if text.startswith("version https://git-lfs"):
@@ -122,7 +122,7 @@ def _read_file(path: str, dims: Dims) -> Graph | LanguageModel:
         raise InputError(f"a safetensors file holds only weights; name its folder, or the {CONFIG} beside it")
     if not all(character.isprintable() or character.isspace() for character in text[:64]):
         # ONNX has no magic number, so any other binary file is tried as one.
-        from placement.graphs.formats.onnx_graph import read_onnx
+        from placement.graphs.formats.onnx.graph import read_onnx
 
         return read_onnx(path, dims)
     return _read_text_file(path, text, dims)

@@ -5,7 +5,7 @@
 
 import numpy as np
 
-from placement.graphs.loops import compiled, sized
+from placement.graphs.support.loops import compiled, sized
 
 
 @compiled

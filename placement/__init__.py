@@ -4,7 +4,8 @@ import importlib
 import os
 from typing import Any
 
-from placement.envs.registration import register_environments
+from placement.envs import hooks
+from placement.envs.gym.registration import register_environments
 
 # These libraries report usage unless told otherwise before their import. Subprocesses inherit the choice.
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
@@ -15,17 +16,17 @@ __version__ = "0.1.0"
 
 # The whole public surface. Each name loads on first use, which keeps `import placement` light.
 _HOMES = {
-    "Budget": "placement.budget",
-    "Placer": "placement.budget",
-    "Cluster": "placement.envs.cluster",
-    "Device": "placement.envs.cluster",
-    "Link": "placement.envs.cluster",
-    "Rule": "placement.envs.cluster",
-    "load_cluster": "placement.envs.cluster_file",
-    "Plan": "placement.envs.plan",
-    "Stage": "placement.envs.plan",
-    "load_plan": "placement.envs.plan",
-    "Problem": "placement.envs.auto_problem:AutoProblem",
+    "Budget": "placement.placers.budget",
+    "Placer": "placement.placers.budget",
+    "Cluster": "placement.envs.problem.cluster",
+    "Device": "placement.envs.problem.cluster",
+    "Link": "placement.envs.problem.cluster",
+    "Rule": "placement.envs.problem.cluster",
+    "load_cluster": "placement.envs.problem.cluster_file",
+    "Plan": "placement.envs.problem.plan",
+    "Stage": "placement.envs.problem.plan",
+    "load_plan": "placement.envs.problem.plan",
+    "Problem": "placement.envs.costs.costing:AutoProblem",
     "Schedule": "placement.envs.simulator",
     "simulate": "placement.figures:simulate_plan",
     "evaluate": "placement.envs.simulator",
@@ -35,7 +36,7 @@ _HOMES = {
     "Tensor": "placement.graphs.graph",
     "load_graph": "placement.graphs.load",
     "place": "placement.api",
-    "jit": "placement.envs.tuned.jit",
+    "jit": "placement.tune.jobs.jit",
     "autotune": "placement.tune.api",
     "predict_from_stages": "placement.envs.costs.stages",
     "place_model": "placement.placed",
@@ -50,13 +51,14 @@ _HOMES = {
     "train_ranker": "placement.rank.training",
     "evaluate_ranker": "placement.rank.evaluation",
     "load_ranker": "placement.rank.checkpoint",
-    "InfeasibleError": "placement.graphs.errors",
-    "InputError": "placement.graphs.errors",
-    "PlacementError": "placement.graphs.errors",
+    "InfeasibleError": "placement.graphs.support.errors",
+    "InputError": "placement.graphs.support.errors",
+    "PlacementError": "placement.graphs.support.errors",
 }
 __all__ = list(_HOMES)
 
 register_environments()
+hooks.stage_jit = "placement.tune.jobs.jit:jit"
 
 
 def __getattr__(name: str) -> Any:

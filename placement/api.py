@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from placement import language
-from placement.budget import Placer
-from placement.envs import data_sizes
+from placement.envs.costs import data_sizes
 from placement.envs.costs.profile import ProfiledCosts
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.figures import with_figures, with_notes, with_warning_of_loss
-from placement.graphs.errors import InputError
 from placement.graphs.formats.language.blocks import LanguageGraph
-from placement.methods import find_placer
-from placement.placer_runs import PlacerRuns
+from placement.graphs.support.errors import InputError
+from placement.language import planning
 from placement.placers.baselines import unsplit_seconds
 from placement.placers.bounds import check_room
+from placement.placers.budget import Placer
+from placement.placers.methods import find_placer
+from placement.placers.runs import PlacerRuns
 
 # These also search the variants of a problem that is measured. Training a policy twice would take too long.
 QUICK_METHODS = {"auto", "anneal", "heft", "heft-links", "cpop", "etf", "metis", "contiguous"}
@@ -126,7 +126,7 @@ def _search_for(
     placer = find_placer(method) if isinstance(method, str) else method
     name = method if isinstance(method, str) else _name_of(method)
     if isinstance(problem.graph, LanguageGraph):
-        placer = language.within_runtime(placer, name)
+        placer = planning.within_runtime(placer, name)
     else:
         data_sizes.refuse_guesses(problem)
         check_room(problem)

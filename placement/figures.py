@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from placement import language
-from placement.budget import ROUNDING
-from placement.envs import data_sizes
-from placement.envs.auto_problem import cost_problem
+from placement.envs.costs import data_sizes
+from placement.envs.costs.costing import cost_problem
 from placement.envs.costs.estimate import estimate_range
 from placement.envs.costs.sharded import problem_for
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator import Schedule, simulate
-from placement.graphs import progress
 from placement.graphs.formats.language.blocks import LanguageGraph
-from placement.graphs.garbage import without_collecting
-from placement.graphs.text import format_seconds
-from placement.placer_runs import PlacerRuns
+from placement.graphs.support import progress
+from placement.graphs.support.garbage import without_collecting
+from placement.graphs.support.text import format_seconds
+from placement.language import planning
 from placement.placers.baselines import unsplit_seconds
 from placement.placers.bounds import lower_bound
+from placement.placers.budget import ROUNDING
+from placement.placers.runs import PlacerRuns
 
 
 def with_notes(plan: Plan, notes: Sequence[str]) -> Plan:
@@ -75,7 +75,7 @@ def with_figures(problem: Problem, plan: Plan, search: PlacerRuns) -> Plan:
         **plan.results,
         **search.explanation(plan),
         **data_sizes.sizes_to_record(problem.graph),
-        **(language.results(problem, plan) if isinstance(problem.graph, LanguageGraph) else {}),
+        **(planning.results(problem, plan) if isinstance(problem.graph, LanguageGraph) else {}),
         "interrupted": search.interrupted or plan.results.get("interrupted", False),
     }
     if problem.cluster.is_real and problem.graph.source.model is not None:

@@ -11,25 +11,25 @@ from typing import Any, Self
 import numpy as np
 
 from placement.api import place
-from placement.budget import Placer
-from placement.envs.auto_problem import cost_problem, default_cluster
-from placement.envs.cluster import Cluster
-from placement.envs.cluster_file import load_cluster
-from placement.envs.data_sizes import sized_by, with_inputs
+from placement.envs.costs.costing import cost_problem, default_cluster
+from placement.envs.costs.data_sizes import sized_by, with_inputs
 from placement.envs.executors import make_executor, unsplit_plan
 from placement.envs.executors.values import InputChecker
-from placement.envs.plan import Plan, load_plan
-from placement.envs.problem import Problem
+from placement.envs.problem.cluster import Cluster
+from placement.envs.problem.cluster_file import load_cluster
+from placement.envs.problem.plan import Plan, load_plan
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator import simulate
-from placement.generating import can_generate, first_tensor, place_generator, uses_cache
-from placement.graphs.errors import InputError
-from placement.graphs.files import PathLike
 from placement.graphs.formats.dims import Sizes, ranges_in
 from placement.graphs.formats.traced.jax_devices import VARIABLE
 from placement.graphs.formats.traced.program import TracedProgram
 from placement.graphs.graph import Graph
 from placement.graphs.in_memory import name_inputs, trace
 from placement.graphs.ops import GUESS
+from placement.graphs.support.errors import InputError
+from placement.graphs.support.files import PathLike
+from placement.language.generating import can_generate, first_tensor, place_generator, uses_cache
+from placement.placers.budget import Placer
 
 
 class PlacedCallable:
@@ -125,7 +125,7 @@ def place_model(
     plan = (plan or search(cost_problem(graph, cluster), method, measure=measure)).checked(graph, cluster)
     runnable: Any = executor(plan)
     if graph.source.format == "torch":
-        from placement.envs.executors.torch_calls import PlacedModule
+        from placement.envs.executors.traced.torch_calls import PlacedModule
 
         runnable = PlacedModule(runnable, plan, executor.sites)
     placed = PlacedCallable(graph, plan, runnable)
@@ -141,7 +141,7 @@ def _by_layers(
     cluster: Cluster | None,
     plan: Plan | None,
 ) -> tuple[Graph, Plan, Any]:
-    from placement.envs.executors.torch_calls import CurrentCopy
+    from placement.envs.executors.traced.torch_calls import CurrentCopy
 
     graph, chosen, split = place_layers(dims, cluster, plan)
     return graph, chosen, CurrentCopy(model, split, lambda: place_layers(dims, cluster, chosen)[2])
@@ -149,7 +149,7 @@ def _by_layers(
 
 def _unsplit_if_needed(graph: Graph, cluster: Cluster, executor: Any) -> Plan | None:
     """A module that does more than its trace can only be called itself, on a device that holds it."""
-    from placement.envs.executors.torch_stages import check_splittable, home_of
+    from placement.envs.executors.traced.torch_stages import check_splittable, home_of
 
     try:
         check_splittable(graph.source.model)

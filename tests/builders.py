@@ -5,9 +5,9 @@ from itertools import pairwise
 import networkx as nx
 import numpy as np
 
-from placement.envs.auto_problem import cost_problem
-from placement.envs.cluster import Cluster, Device, Link, Rule
-from placement.envs.plan import Plan, Stage
+from placement.envs.costs.costing import cost_problem
+from placement.envs.problem.cluster import Cluster, Device, Link, Rule
+from placement.envs.problem.plan import Plan, Stage
 from placement.graphs.graph import Graph, Op, Tensor
 
 MS, MB = 1e-3, 10**6

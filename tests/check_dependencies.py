@@ -25,7 +25,7 @@ OLDEST_MACOS = "14.0"
 EXTRAS = ("jax", "plot", "ray", "tensorboard")
 CORE_TESTS = (  # few enough to be quick, and each library is reached
     "tests/graphs/test_kernels.py",
-    "tests/graphs/test_tensor_file.py",
+    "tests/graphs/support/test_tensor_file.py",
     "tests/graphs/test_coarsening.py",
     "tests/envs/simulator/test_simulator.py",
     "tests/envs/gym/test_version0.py",

@@ -13,14 +13,14 @@ import zipfile
 import pytest
 
 from tests.conftest import ROOT
-from tests.envs.workers.ray_cluster import ISOLATED
+from tests.envs.measure.workers.ray_cluster import ISOLATED
 
 ENV = {name: value for name, value in os.environ.items() if name != "PYTHONPATH" and "TELEMETRY" not in name}
 MODEL = "zoo:two-tower-lstm"
 FRAMEWORK_TESTS = (  # they reach the private parts of torch and jax
-    "tests/graphs/test_programs.py",
+    "tests/graphs/formats/test_programs.py",
     "tests/envs/executors/test_ranged.py",
-    "tests/envs/tuned/test_jit.py",
+    "tests/placement/tune/jobs/test_jit.py",
     "tests/placement/test_changed_modules.py",
 )
 

@@ -11,6 +11,7 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "3"
 from placement.cli import main  # also turns the libraries' usage reports off
 
 ROOT = Path(__file__).parent.parent
+SAMPLES = ROOT / "tests" / "samples"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,8 +2,8 @@
 
 from itertools import groupby
 
-from placement.envs.cluster import Cluster, Device
-from placement.envs.plan import Plan, Stage
+from placement.envs.problem.cluster import Cluster, Device
+from placement.envs.problem.plan import Plan, Stage
 from tests.builders import random_order
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import placement as pl
 from placement.cli import build_parser
-from placement.envs.cluster_file import cluster_from_tables
+from placement.envs.problem.cluster_file import cluster_from_tables
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

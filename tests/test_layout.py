@@ -57,7 +57,7 @@ def test_no_modules_import_each_other_in_a_circle():
 
 @pytest.mark.parametrize("module", ["cluster", "problem", "plan"])
 def test_plain_data_imports_nothing_that_measures_or_discovers(module):
-    reached = nx.descendants(import_graph(), f"placement.envs.{module}")
+    reached = nx.descendants(import_graph(), f"placement.envs.problem.{module}")
     assert reached
     assert [name for name in reached if {"executors", "measure", "discovery"} & set(name.split("."))] == []
 
@@ -69,9 +69,10 @@ def test_no_class_name_is_used_twice():
     assert len(names) > 100 and [name for name, count in names.items() if count > 1] == []
 
 
-def test_the_ranker_does_not_import_the_tuner():
+def test_the_ranker_does_not_import_the_tuners_search():
     graph = import_graph()
-    assert [edge for edge in graph.edges if ".rank." in edge[0] and "placement.tune" in edge[1]] == []
+    reached = {target for source, target in graph.edges if ".rank." in source and ".tune." in target}
+    assert {name for name in reached if not name.startswith("placement.tune.jobs")} == set()
 
 
 @pytest.mark.parametrize("code", ["import placement", "import placement.cli; placement.cli.build_parser()"])

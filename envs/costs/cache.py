@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from placement.envs.cluster import Device
 from placement.envs.executors.backends import find_backend, is_accelerator, kind_of
 from placement.envs.measure.machine import describe_machine
-from placement.graphs.errors import InputError
-from placement.graphs.files import cache_folder, read_json, write_atomically
+from placement.envs.problem.cluster import Device
+from placement.graphs.support.errors import InputError
+from placement.graphs.support.files import cache_folder, read_json, write_atomically
 
 VERSION = 2
 

@@ -6,19 +6,19 @@ from itertools import pairwise
 
 import numpy as np
 
-from placement.envs.cluster import Cluster, Device
 from placement.envs.costs.fitting import correct_costs, inside_fusions
 from placement.envs.costs.op_times import OpTimes, has_room
 from placement.envs.costs.probes import Overheads, is_part_of
-from placement.envs.costs.table import Costs
 from placement.envs.executors import unsplit_plan
 from placement.envs.executors.backends import kind_of
 from placement.envs.measure.bench import Effort
 from placement.envs.measure.stopwatch import Stopwatch
-from placement.envs.plan import Plan, Stage
-from placement.envs.problem import Problem
-from placement.graphs import progress
+from placement.envs.problem.cluster import Cluster, Device
+from placement.envs.problem.costs import Costs
+from placement.envs.problem.plan import Plan, Stage
+from placement.envs.problem.problem import Problem
 from placement.graphs.graph import Graph
+from placement.graphs.support import progress
 
 PLAIN_CUT_SHARE = 0.5  # before fitting: a cut between kernels, against one through a kernel
 CUTS = 20

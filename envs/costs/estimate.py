@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from placement.envs.catalogue import find_model
-from placement.envs.cluster import Cluster, Device
 from placement.envs.costs.kernel_times import (
     KERNEL_GAP,
     KernelTable,
@@ -15,10 +13,12 @@ from placement.envs.costs.kernel_times import (
     gpu_seconds,
     load_fitted,
 )
-from placement.envs.costs.table import Costs
-from placement.graphs.errors import InputError, some
+from placement.envs.hardware.catalogue import find_model
+from placement.envs.problem.cluster import Cluster, Device
+from placement.envs.problem.costs import Costs
 from placement.graphs.graph import Graph
 from placement.graphs.op_kernels import find_kernels, framework_of
+from placement.graphs.support.errors import InputError, some
 
 # A described device that gives no rates of its own is this one, times its speed.
 NOMINAL_FLOP_RATE = 10e12

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from placement.envs.cluster import Cluster
-from placement.envs.cluster_file import cluster_from_tables, cluster_to_tables
 from placement.envs.costs.cache import machine_of
 from placement.envs.costs.profile import for_cluster
-from placement.envs.costs.table import Costs
 from placement.envs.executors.backends import installed_backends
 from placement.envs.measure.machine import describe_machine
-from placement.envs.plan import Plan, Stage
-from placement.envs.problem import Problem
-from placement.graphs.errors import InputError, some
-from placement.graphs.files import PathLike, check_version, naming, read_json, write_atomically
+from placement.envs.problem.cluster import Cluster
+from placement.envs.problem.cluster_file import cluster_from_tables, cluster_to_tables
+from placement.envs.problem.costs import Costs
+from placement.envs.problem.plan import Plan, Stage
+from placement.envs.problem.problem import Problem
 from placement.graphs.graph import Graph
+from placement.graphs.support.errors import InputError, some
+from placement.graphs.support.files import PathLike, check_version, naming, read_json, write_atomically
 
 VERSION = 1
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from placement.envs.costs.table import Costs
 from placement.envs.executors.backends import kind_of
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.costs import Costs
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.graphs.arrays import sum_rows
 from placement.graphs.graph import Graph
 

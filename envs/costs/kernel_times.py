@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from placement.envs.catalogue import find_model
-from placement.envs.cluster import Device
+from placement.envs.hardware.catalogue import find_model
+from placement.envs.problem.cluster import Device
 from placement.graphs.ops import Kernel
 from placement.graphs.work import KINDS, value_bytes
 

@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from placement.envs.cluster import Cluster, Device
 from placement.envs.costs.cache import cached
 from placement.envs.executors import find_backend
 from placement.envs.executors.cores import check_cores
 from placement.envs.measure.stopwatch import Stopwatch
-from placement.graphs import progress
-from placement.graphs.errors import InputError
+from placement.envs.problem.cluster import Cluster, Device
 from placement.graphs.graph import Graph
+from placement.graphs.support import progress
+from placement.graphs.support.errors import InputError
 
 
 class OpTimes(NamedTuple):

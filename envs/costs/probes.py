@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from placement.envs.cluster import ASSUMED_LINK, Cluster, Device
 from placement.envs.costs.cache import cached
 from placement.envs.executors import find_backend
 from placement.envs.executors.backends import kind_of
 from placement.envs.executors.entries import lane_of
 from placement.envs.measure.stopwatch import Stopwatch
-from placement.envs.plan import Plan, Stage
-from placement.graphs import progress
-from placement.graphs.errors import PlacementError
+from placement.envs.problem.cluster import ASSUMED_LINK, Cluster, Device
+from placement.envs.problem.plan import Plan, Stage
 from placement.graphs.graph import Graph
+from placement.graphs.support import progress
+from placement.graphs.support.errors import PlacementError
 
 SMALL, LARGE = 16, 2**18  # float32 values
 LARGE_BYTES = 4 * LARGE

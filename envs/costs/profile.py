@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from placement.envs.cluster import Cluster, Device
 from placement.envs.costs.cache import cached
 from placement.envs.costs.calibration import calibrate
 from placement.envs.costs.estimate import estimate_costs
 from placement.envs.costs.op_times import OpTimes, has_room, model_key, op_times
 from placement.envs.costs.probes import is_part_of, shares_thread
-from placement.envs.costs.table import Costs
 from placement.envs.executors.backends import kind_of
 from placement.envs.executors.cores import check_cores
-from placement.envs.rules import computes_rightly
-from placement.envs.tables import link_tables
-from placement.graphs.errors import InputError, some
+from placement.envs.problem.cluster import Cluster, Device
+from placement.envs.problem.costs import Costs
+from placement.envs.problem.rules import computes_rightly
+from placement.envs.problem.tables import link_tables
 from placement.graphs.formats.pieces import openvino_hazards
 from placement.graphs.graph import Graph
+from placement.graphs.support.errors import InputError, some
 
 TABLES = ("seconds", "launch", "link_latency", "link_bandwidth", "cut_seconds")
 ASSUMED_LINK_NOTE = "the cluster has no [link]; 16 GB/s and 10 us are assumed to and from described devices"

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from placement.envs.costs.table import Costs
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.costs import Costs
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.graphs.formats.dims import top_of
 from placement.graphs.graph import Graph
 from placement.graphs.rewrites import apply_rewrites

@@ -6,21 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from placement.envs.auto_problem import default_cluster
-from placement.envs.cluster import Cluster, Device
+from placement.envs.costs.costing import default_cluster
 from placement.envs.costs.probes import probe_link
 from placement.envs.costs.profile import ASSUMED_LINK_NOTE, gives_link
-from placement.envs.costs.table import Costs
 from placement.envs.executors import make_executor
 from placement.envs.executors.cores import thread_count
-from placement.envs.executors.traced_timing import time_pieces
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.executors.traced.timing import time_pieces
+from placement.envs.problem.cluster import Cluster, Device
+from placement.envs.problem.costs import Costs
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
+from placement.envs.problem.tables import link_tables
 from placement.envs.simulator import Schedule, simulate
-from placement.envs.tables import link_tables
-from placement.graphs.errors import InputError
 from placement.graphs.formats.traced.program import TracedProgram
 from placement.graphs.graph import Graph
+from placement.graphs.support.errors import InputError
 
 
 def predict_from_stages(

@@ -5,21 +5,21 @@ import importlib.util
 from functools import cache
 from typing import cast
 
-from placement.envs.cluster import Cluster, Device
 from placement.envs.executors.cores import core_kind
 from placement.envs.executors.interface import Backend, Executor
-from placement.envs.executors.ranged import RangedExecutor
-from placement.envs.plan import Plan, Stage, devices_in
-from placement.graphs.errors import InputError, import_extra, some, unknown
+from placement.envs.executors.traced.ranged import RangedExecutor
+from placement.envs.problem.cluster import Cluster, Device
+from placement.envs.problem.plan import Plan, Stage, devices_in
 from placement.graphs.formats.pieces import models_of
 from placement.graphs.graph import Graph
 from placement.graphs.rewrites.model_lists import SEPARATOR
+from placement.graphs.support.errors import InputError, import_extra, some, unknown
 
 BACKENDS = {
     "openvino": "placement.envs.executors.openvino_backend",
     "onnxruntime": "placement.envs.executors.onnxruntime_backend",
-    "jax": "placement.envs.executors.jax_backend",
-    "torch": "placement.envs.executors.torch_backend",
+    "jax": "placement.envs.executors.traced.jax_backend",
+    "torch": "placement.envs.executors.traced.torch_backend",
 }
 
 

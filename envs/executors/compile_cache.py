@@ -4,9 +4,9 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 
-from placement.envs.cluster import Device
-from placement.graphs.errors import InputError
-from placement.graphs.files import cache_folder
+from placement.envs.problem.cluster import Device
+from placement.graphs.support.errors import InputError
+from placement.graphs.support.files import cache_folder
 
 MAX_BYTES = 4e9  # each compiled stage holds its weights, and no runtime removes one
 

@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from placement.envs import topology
-from placement.envs.cluster import Device
 from placement.envs.executors.runner.cores import pin
-from placement.envs.topology import Core
-from placement.graphs.errors import InputError
+from placement.envs.hardware import topology
+from placement.envs.hardware.topology import Core
+from placement.envs.problem.cluster import Device
+from placement.graphs.support.errors import InputError
 
 MAX_SINGLE_CORES = 4  # with more, only two parts are offered: each device multiplies the search
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from placement.envs.cluster import Device
 from placement.envs.executors.timed_parts import StageCompiler, estimated_work, feed, time_parts
 from placement.envs.executors.values import random_inputs
 from placement.envs.measure.timer import rounds, time_calls
-from placement.graphs.errors import PlacementError
+from placement.envs.problem.cluster import Device
 from placement.graphs.formats.pieces import Piece, by_model, cut, whole
 from placement.graphs.graph import Graph
+from placement.graphs.support.errors import PlacementError
 
 # Each kernel's ops and seconds, in the order in which they ran.
 KernelTimes = list[tuple[Collection[str], float]]

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from placement.envs.cluster import Cluster, Device
 from placement.envs.executors.cores import mask_of, thread_count
 from placement.envs.executors.runner.scheduler import lane_key
-from placement.envs.plan import Plan
+from placement.envs.problem.cluster import Cluster, Device
+from placement.envs.problem.plan import Plan
 from placement.graphs.formats.pieces import Piece, models_of, openvino_hazards
 from placement.graphs.graph import Graph
 

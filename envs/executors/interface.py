@@ -7,9 +7,9 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from placement.envs.cluster import Cluster, Device
 from placement.envs.executors.values import flatten
-from placement.envs.plan import Plan
+from placement.envs.problem.cluster import Cluster, Device
+from placement.envs.problem.plan import Plan
 from placement.graphs.graph import Graph
 
 # Arrays by the graph's tensor names: NumPy's, or the back end's own.

@@ -12,8 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from placement.envs.accelerators import Gpu, cuda_gpus
-from placement.envs.cluster import Device
 from placement.envs.executors.backends import is_accelerator
 from placement.envs.executors.compile_cache import with_compile_cache
 from placement.envs.executors.cores import core_sets, physical_cores, pinned, thread_count
@@ -22,6 +20,8 @@ from placement.envs.executors.entries import device_entry, stage_entry
 from placement.envs.executors.runner.onnxruntime_stage import OnnxRuntimeStage
 from placement.envs.executors.staged import StagedExecutor, probe_graph
 from placement.envs.executors.values import our_errors
+from placement.envs.hardware.accelerators import Gpu, cuda_gpus
+from placement.envs.problem.cluster import Device
 from placement.graphs.formats.pieces import Piece, onnx_source
 from placement.graphs.graph import Graph
 

@@ -10,7 +10,6 @@ from typing import Any, cast
 
 import numpy as np
 
-from placement.envs.cluster import Device
 from placement.envs.executors.backends import is_accelerator
 from placement.envs.executors.compile_cache import with_compile_cache
 from placement.envs.executors.cores import core_sets, pinned
@@ -19,9 +18,10 @@ from placement.envs.executors.runner.openvino_stage import OpenVinoCall, OpenVin
 from placement.envs.executors.runner.stage import CompiledStage
 from placement.envs.executors.staged import StagedExecutor, probe_graph
 from placement.envs.executors.values import is_array, our_errors
-from placement.graphs.errors import InputError, PlacementError
+from placement.envs.problem.cluster import Device
 from placement.graphs.formats.pieces import Piece, cut, node_owners, openvino_hazards, to_openvino
 from placement.graphs.graph import Graph
+from placement.graphs.support.errors import InputError, PlacementError
 
 __all__ = ["FORMATS", "LIBRARY", "compile_stage", "find_devices", "make_executor", "probe_graph", "time_ops"]
 

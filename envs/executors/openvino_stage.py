@@ -7,15 +7,15 @@ from typing import Any
 
 import openvino as ov
 
-from placement.envs.cluster import Device
 from placement.envs.executors.entries import device_entry, openvino_checks, stage_entry
 from placement.envs.executors.runner.limits import Compiler
 from placement.envs.executors.runner.onnxruntime_stage import OnnxRuntimeStage, on_the_cpu
 from placement.envs.executors.runner.openvino_stage import load_on_openvino, openvino_core
 from placement.envs.executors.runner.stage import CompiledStage
 from placement.envs.executors.values import our_errors
-from placement.graphs.errors import InputError, unknown
+from placement.envs.problem.cluster import Device
 from placement.graphs.formats.pieces import Piece, onnx_source
+from placement.graphs.support.errors import InputError, unknown
 
 core = openvino_core
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, cast
 
-from placement.envs.cluster import Cluster, Device
 from placement.envs.executors.backends import find_backend, unsplit_plan
 from placement.envs.executors.cores import check_cores
 from placement.envs.executors.entries import device_entry, stage_entry, uses_hetero
@@ -16,10 +15,11 @@ from placement.envs.executors.runner.routes import ONE_LANE, Choice, Route, Runn
 from placement.envs.executors.runner.stage import CompiledStage
 from placement.envs.executors.steps import SubModel, steps_of
 from placement.envs.executors.values import describe_ends, example_inputs, our_error, our_errors
-from placement.envs.plan import Plan
-from placement.graphs.errors import InputError
+from placement.envs.problem.cluster import Cluster, Device
+from placement.envs.problem.plan import Plan
 from placement.graphs.formats.pieces import Piece
 from placement.graphs.graph import Graph
+from placement.graphs.support.errors import InputError
 
 PROBE_OPS = ("Neg", "Abs") * 4
 
@@ -115,7 +115,7 @@ def probe_graph(elements: int) -> Graph:
     from onnx import TensorProto, helper
 
     from placement.graphs.formats.dims import Dims
-    from placement.graphs.formats.onnx_graph import from_onnx
+    from placement.graphs.formats.onnx.graph import from_onnx
 
     nodes = [helper.make_node(kind, [f"t{i}"], [f"t{i + 1}"], f"op{i}") for i, kind in enumerate(PROBE_OPS)]
     first, last = (

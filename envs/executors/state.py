@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import groupby
 
-from placement.envs.plan import Plan, Stage
+from placement.envs.problem.plan import Plan, Stage
 from placement.graphs.graph import Graph
 
 

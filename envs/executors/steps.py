@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from placement.envs.cluster import Cluster, Device
 from placement.envs.executors.entries import device_entry, tuned_for
 from placement.envs.executors.runner.onnxruntime_stage import can_share_session
 from placement.envs.executors.state import gather_state
-from placement.envs.plan import Plan
+from placement.envs.problem.cluster import Cluster, Device
+from placement.envs.problem.plan import Plan
 from placement.graphs.formats.pieces import Piece, by_model, cut, whole
 from placement.graphs.graph import Graph
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from placement.envs.cluster import Device
 from placement.envs.executors.cores import pinned
 from placement.envs.executors.values import is_array, our_errors, random_array
 from placement.envs.measure.timer import time_interleaved
-from placement.graphs import progress
-from placement.graphs.errors import PlacementError
+from placement.envs.problem.cluster import Device
 from placement.graphs.formats.pieces import Piece, cut
 from placement.graphs.graph import Graph
+from placement.graphs.support import progress
+from placement.graphs.support.errors import PlacementError
 
 StageCompiler = Callable[[Graph, Piece, Device, None], Any]
 

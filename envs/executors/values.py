@@ -12,10 +12,10 @@ import numpy as np
 
 from placement.envs.executors.runner.errors import RefusedError, RunError
 from placement.envs.executors.runner.inputs import Inputs
-from placement.graphs.errors import InputError, PlacementError
-from placement.graphs.files import PathLike, naming
 from placement.graphs.formats.dims import top_of
 from placement.graphs.graph import Graph, Tensor
+from placement.graphs.support.errors import InputError, PlacementError
+from placement.graphs.support.files import PathLike, naming
 
 
 def is_array(tensor: Tensor) -> bool:

@@ -17,10 +17,10 @@ from placement.envs.gym.episodes import Episodes
 from placement.envs.gym.options import EnvOptions
 from placement.envs.gym.scoring import ScoredPlacement
 from placement.envs.gym.source import Prepared, ProblemsLike
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator import plan_from
-from placement.graphs.errors import InputError, PlacementError
+from placement.graphs.support.errors import InputError, PlacementError
 
 FIRST = np.zeros(1, np.int64)
 

@@ -13,9 +13,9 @@ from placement.envs.gym.observation import box, flatten
 from placement.envs.gym.options import EnvOptions
 from placement.envs.gym.scoring import Measurer, ScoredPlacement, longest_path_first
 from placement.envs.gym.source import Prepared, ProblemsLike, ProblemSource
-from placement.envs.problem import Problem
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator import Scores, evaluate
-from placement.graphs.errors import InputError, unknown
+from placement.graphs.support.errors import InputError, unknown
 
 SHARED = ("devices", "links", "problem")
 

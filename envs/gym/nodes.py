@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from placement.envs.problem import Problem
+from placement.envs.problem.problem import Problem
 from placement.graphs.coarsening import coarsen
 from placement.graphs.paths import paths_after
 

@@ -16,9 +16,9 @@ from placement.envs.gym.nodes import Nodes
 from placement.envs.gym.options import Feature, feature_name
 from placement.envs.simulator.cost_model import seconds_over_link
 from placement.graphs.arrays import row_numbers
-from placement.graphs.errors import InputError
 from placement.graphs.features import FEATURES, structural_features
 from placement.graphs.paths import paths_after, paths_before
+from placement.graphs.support.errors import InputError
 
 LIMIT = 1e30
 COST_COLUMNS = (

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from placement.graphs.errors import InputError, unknown
+from placement.graphs.support.errors import InputError, unknown
 
 STRUCTURAL_FEATURES = ("degree", "type", "shape", "position", "fractal")
 CHOICES = {

@@ -7,15 +7,15 @@ from functools import lru_cache
 
 import numpy as np
 
-from placement.envs.auto_problem import cost_problem
-from placement.envs.cluster import Cluster, Device, Link
+from placement.envs.costs.costing import cost_problem
 from placement.envs.gym.random_clusters import MOST_DEVICES, log_uniform, random_cluster
-from placement.envs.problem import Problem
+from placement.envs.problem.cluster import Cluster, Device, Link
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator.growing.state import OVERLAP, REGIMES, SEQUENTIAL, STAGED, THROUGHPUT
-from placement.graphs.errors import InputError, unknown
 from placement.graphs.families import FAMILIES, MIN_OPS, SPLITS, VARIANTS, generate
 from placement.graphs.graph import Graph
 from placement.graphs.rewrites.training_step import training_step
+from placement.graphs.support.errors import InputError, unknown
 
 # Variants that are nearly chains teach little, and are drawn less often.
 CHANCES = {"resnet": 1, "inception": 4, "cells": 5, "densenet": 0.3, "encoder": 1, "mlp": 1, "towers": 1.5}

@@ -3,7 +3,7 @@
 import random
 from dataclasses import replace
 
-from placement.envs.cluster import Cluster, Device, Link
+from placement.envs.problem.cluster import Cluster, Device, Link
 
 MOST_DEVICES = 8
 

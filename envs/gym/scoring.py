@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
+from placement.envs.problem.tables import Tables
 from placement.envs.simulator import plan_from
 from placement.envs.simulator.cost_model import transfer_seconds
-from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.errors import InputError
-from placement.graphs.loops import compiled, inlined
+from placement.graphs.support.errors import InputError
+from placement.graphs.support.loops import compiled, inlined
 
 if TYPE_CHECKING:
     from placement.envs.measure.stopwatch import Stopwatch

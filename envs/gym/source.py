@@ -14,10 +14,10 @@ from placement.envs.gym.options import STRUCTURAL_FEATURES, EnvOptions
 from placement.envs.gym.problems import Problems
 from placement.envs.gym.problems import problems as default_problems
 from placement.envs.gym.scoring import check_measurable
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator import evaluate, plan_from
-from placement.graphs.errors import InputError, unknown
+from placement.graphs.support.errors import InputError, unknown
 
 ProblemsLike = Problem | Sequence[Problem] | Callable[[np.random.Generator], Problem] | None
 

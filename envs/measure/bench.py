@@ -14,16 +14,16 @@ from itertools import repeat
 
 import numpy as np
 
-from placement.envs.cluster import Cluster, Device
 from placement.envs.executors.backends import find_backend
-from placement.envs.executors.comparison import Comparison, compare_outputs
 from placement.envs.executors.cores import check_cores, mask_of
 from placement.envs.executors.interface import Executor, Runnable, Values
+from placement.envs.measure.comparison import Comparison, compare_outputs
 from placement.envs.measure.machine import describe_machine
 from placement.envs.measure.neighbour import busy_core
 from placement.envs.measure.timer import MIN_ROUNDS, Measurement, time_calls, time_interleaved
 from placement.envs.measure.workload import EXAMPLE, Workload
-from placement.envs.plan import Plan
+from placement.envs.problem.cluster import Cluster, Device
+from placement.envs.problem.plan import Plan
 from placement.graphs.formats import pieces
 from placement.graphs.graph import Graph
 

@@ -17,13 +17,13 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from placement.envs.accelerators import jax_platform
-from placement.envs.cluster import Cluster
+from placement.envs.hardware.accelerators import jax_platform
 from placement.envs.measure.bench import Bench, ExecutorMaker
-from placement.envs.workers import Outcome, Pool
-from placement.envs.workers.outcome import attempt
-from placement.graphs.errors import InputError, PlacementError
+from placement.envs.measure.workers import Outcome, Pool
+from placement.envs.measure.workers.outcome import attempt
+from placement.envs.problem.cluster import Cluster
 from placement.graphs.graph import Graph, Source
+from placement.graphs.support.errors import InputError, PlacementError
 
 MAX_SENT_BYTES = 2**26  # a larger model is not sent: the worker loads it again from its file
 RELEASED_BYTES = 2**24  # the worker drops a larger model as soon as we do, and others at its next task

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from placement.envs.plan import Plan
+from placement.envs.problem.plan import Plan
 
 FIRST_SECONDS = 1800.0  # nothing is known of a device's first compile, and a GPU's or NPU's can take minutes
 LEAST_SECONDS = 120.0

@@ -4,7 +4,7 @@ import platform
 from collections.abc import Iterable
 from importlib import metadata
 
-from placement.envs.topology import processor_name, visible_cpus
+from placement.envs.hardware.topology import processor_name, visible_cpus
 
 
 def describe_machine(libraries: Iterable[str] = ()) -> dict[str, str]:

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import Self
 
-from placement.envs.cluster import Cluster, Device
 from placement.envs.executors.backends import make_executor
 from placement.envs.measure.bench import BURST_SIZES, Effort
 from placement.envs.measure.isolation import RemoteBench
 from placement.envs.measure.limits import TimeLimits
 from placement.envs.measure.timer import MIN_ROUNDS, Measurement
+from placement.envs.measure.workers import Outcome
 from placement.envs.measure.workload import EXAMPLE, Workload
-from placement.envs.plan import Plan
-from placement.envs.workers import Outcome
+from placement.envs.problem.cluster import Cluster, Device
+from placement.envs.problem.plan import Plan
 from placement.graphs.graph import Graph
 
 # Plans that take turns are all compiled, and each holds about two copies of the weights.

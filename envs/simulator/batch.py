@@ -5,20 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from placement.envs.plan import Plan, Stage
-from placement.envs.problem import Problem
+from placement.envs.hardware.threads import core_count, run_together
+from placement.envs.problem.plan import Plan, Stage
+from placement.envs.problem.problem import Problem
+from placement.envs.problem.tables import Tables
 from placement.envs.simulator.cost_model import period_of
 from placement.envs.simulator.memory import measure_memory
 from placement.envs.simulator.one_pass import latency_of, one_pass_serves
 from placement.envs.simulator.staging import make_stages
 from placement.envs.simulator.state import State, new_state
 from placement.envs.simulator.timing import run_stages
-from placement.envs.tables import Tables
-from placement.envs.threads import core_count, run_together
 from placement.graphs.arrays import GraphArrays, row_numbers
-from placement.graphs.errors import InputError
-from placement.graphs.garbage import without_collecting
-from placement.graphs.loops import compiled, fill, inlined, sized
+from placement.graphs.support.errors import InputError
+from placement.graphs.support.garbage import without_collecting
+from placement.graphs.support.loops import compiled, fill, inlined, sized
 
 # Below this many simulated ops, waking a thread costs more than it saves.
 OPS_PER_THREAD = 20_000

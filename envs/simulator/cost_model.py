@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from placement.envs.tables import Tables
+from placement.envs.problem.tables import Tables
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.loops import inlined
+from placement.graphs.support.loops import inlined
 
 
 @inlined

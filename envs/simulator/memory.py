@@ -1,10 +1,10 @@
 """How much memory a plan needs on each device."""
 
+from placement.envs.problem.tables import Tables
 from placement.envs.simulator.cost_model import bytes_over, claim_resident_bytes
 from placement.envs.simulator.state import State
-from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.loops import compiled, fill, inlined
+from placement.graphs.support.loops import compiled, fill, inlined
 
 
 @compiled

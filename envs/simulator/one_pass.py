@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from placement.envs.problem.tables import Tables
 from placement.envs.simulator.cost_model import send, stage_start, transfer_seconds
 from placement.envs.simulator.state import State, may_overflow
 from placement.envs.simulator.timing import enqueue
-from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.loops import fill, inlined
+from placement.graphs.support.loops import fill, inlined
 
 
 def one_pass_serves(g: GraphArrays, t: Tables) -> bool:

@@ -8,19 +8,19 @@ from functools import cached_property, partial
 import numpy as np
 
 from placement.envs.costs.sharded import problem_for
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
+from placement.envs.problem.tables import Tables
 from placement.envs.simulator.batch import steps_of, write_plan
 from placement.envs.simulator.cost_model import period_of, transfer_seconds
 from placement.envs.simulator.memory import measure_memory
 from placement.envs.simulator.state import State
 from placement.envs.simulator.timing import run_stages
-from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays, row_numbers
-from placement.graphs.errors import some
-from placement.graphs.garbage import without_collecting
-from placement.graphs.loops import compiled, sized
-from placement.graphs.text import format_bytes
+from placement.graphs.support.errors import some
+from placement.graphs.support.garbage import without_collecting
+from placement.graphs.support.loops import compiled, sized
+from placement.graphs.support.text import format_bytes
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from placement.envs.problem.tables import Tables
 from placement.envs.simulator.state import State
-from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.loops import compiled, fill, inlined
+from placement.graphs.support.loops import compiled, fill, inlined
 
 CLOSED = -1
 

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from placement.envs.tables import Tables
+from placement.envs.problem.tables import Tables
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.structs import Struct
+from placement.graphs.support.structs import Struct
 
 PADDING = 128  # elements, each of a byte or more
 

@@ -1,5 +1,6 @@
 """When each stage and transfer of a plan happens."""
 
+from placement.envs.problem.tables import Tables
 from placement.envs.simulator.cost_model import (
     copy_in_seconds,
     copy_out_seconds,
@@ -8,9 +9,8 @@ from placement.envs.simulator.cost_model import (
     transfer_seconds,
 )
 from placement.envs.simulator.state import State
-from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.loops import compiled, fill, inlined
+from placement.graphs.support.loops import compiled, fill, inlined
 
 
 @compiled

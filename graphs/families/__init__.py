@@ -6,11 +6,11 @@ size. KIND is a variant, or a family, which takes its variants in turn.
 
 import re
 
-from placement.graphs.errors import InputError, unknown
 from placement.graphs.families import cnn, recommender, recurrent, transformer
 from placement.graphs.families.builder import Builder
-from placement.graphs.garbage import without_collecting
 from placement.graphs.graph import Graph, check_size
+from placement.graphs.support.errors import InputError, unknown
+from placement.graphs.support.garbage import without_collecting
 
 PREFIX = "family:"
 FAMILIES = {

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
-from placement.graphs.errors import InputError, some, unknown
+from placement.graphs.support.errors import InputError, some, unknown
 
 MAX_SIZE = 2**63 - 1
 

@@ -5,9 +5,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from placement.graphs.errors import InputError
-from placement.graphs.files import PathLike, naming, read_json
 from placement.graphs.graph import Graph, Op, Source, Tensor, check_size
+from placement.graphs.support.errors import InputError
+from placement.graphs.support.files import PathLike, naming, read_json
 
 MARKER = "maxFPGAs"
 MAX_ACCELERATORS = 255

@@ -8,13 +8,13 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from placement.graphs.errors import InputError, PlacementError
 from placement.graphs.graph import Graph, Op
+from placement.graphs.support.errors import InputError, PlacementError
 
 if TYPE_CHECKING:
     import openvino
 
-    from placement.graphs.formats.openvino_hazards import Hazard
+    from placement.graphs.formats.onnx.openvino_hazards import Hazard
 
 FORMATS = ("onnx", "openvino")
 CASTS = ("Cast", "Convert")
@@ -116,7 +116,7 @@ def onnx_source(piece: Piece) -> AbstractContextManager[bytes | str]:
     """What ONNX Runtime loads: bytes, or a path that lasts as long as the context."""
     if piece.folder is None:
         raise InputError("an OpenVINO IR model cannot run on ONNX Runtime; give the ONNX file")
-    from placement.graphs.formats.onnx_data import loadable
+    from placement.graphs.formats.onnx.data import loadable
 
     return loadable(piece.model, piece.folder)
 
@@ -139,7 +139,7 @@ def to_openvino(piece: Piece) -> "openvino.Model":
     """A new model, whose nodes have distinct names and whose tensors keep the graph's names."""
     if piece.folder is None:
         return piece.model.clone()
-    from placement.graphs.formats.ir_model import name_nodes
+    from placement.graphs.formats.openvino.model import name_nodes
 
     with onnx_source(piece) as source:
         try:
@@ -182,7 +182,7 @@ def join_openvino(graph: Graph, stages: Sequence[Sequence[str]]) -> tuple["openv
 
     It is joined from the stages' pieces, so each stage has its own copy of a shared weight.
     """
-    from placement.graphs.formats.ir_model import join
+    from placement.graphs.formats.openvino.model import join
 
     pieces = (cut(model, own, serving=True) for ops in stages for model, own in by_model(graph, ops))
     numbers = [number for number, ops in enumerate(stages) for _ in by_model(graph, ops)]

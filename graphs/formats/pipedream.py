@@ -6,9 +6,9 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from placement.graphs.errors import InputError
-from placement.graphs.files import PathLike, naming, read_text
 from placement.graphs.graph import Graph, Op, Source, Tensor, check_size
+from placement.graphs.support.errors import InputError
+from placement.graphs.support.files import PathLike, naming, read_text
 
 MARKER = "forward_compute_time"
 FIELDS = (MARKER, "backward_compute_time", "activation_size", "parameter_size")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from placement.graphs.errors import InputError, unknown
+from placement.graphs.support.errors import InputError, unknown
 
 if TYPE_CHECKING:
     from placement.graphs.graph import Graph

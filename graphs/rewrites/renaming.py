@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import onnx
 
-from placement.graphs.formats.onnx_walk import rename_values
+from placement.graphs.formats.onnx.walk import rename_values
 
 
 def renamed(node: onnx.NodeProto, prefix: str, rename: Callable[[str], str]) -> onnx.NodeProto:

@@ -9,14 +9,14 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from placement.graphs.errors import InputError
 from placement.graphs.formats.dims import Dims, top_of
-from placement.graphs.formats.onnx_graph import from_onnx
-from placement.graphs.formats.onnx_walk import reads
+from placement.graphs.formats.onnx.graph import from_onnx
+from placement.graphs.formats.onnx.walk import reads
 from placement.graphs.formats.pieces import models_of
 from placement.graphs.graph import Graph
 from placement.graphs.rewrites.renaming import renamed
 from placement.graphs.rewrites.side_by_side import side_by_side
+from placement.graphs.support.errors import InputError
 
 LEAST_OPSET = 10  # before it, Slice takes no computed bounds
 TAKE, JOIN = "take/", "join/"

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import onnx
 
-from placement.graphs.errors import InputError, unknown
-from placement.graphs.files import PathLike
 from placement.graphs.formats.dims import Axes, Dims
-from placement.graphs.formats.onnx_graph import from_onnx
-from placement.graphs.formats.onnx_walk import initializers
+from placement.graphs.formats.onnx.graph import from_onnx
+from placement.graphs.formats.onnx.walk import initializers
 from placement.graphs.graph import Graph, Source
 from placement.graphs.rewrites.model_lists import SEPARATOR, short_names
 from placement.graphs.rewrites.renaming import renamed
+from placement.graphs.support.errors import InputError, unknown
+from placement.graphs.support.files import PathLike
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import pkgutil
 from typing import TYPE_CHECKING
 
-from placement.graphs.errors import InputError, unknown
+from placement.graphs.support.errors import InputError, unknown
 from placement.graphs.zoo import jax_models
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from placement.graphs.errors import import_extra
+from placement.graphs.support.errors import import_extra
 
 Example = tuple[Callable[..., Any], tuple[Any, ...]]
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from placement import __version__
 from placement.cli import options
 from placement.cli.terminal import note, showing_progress
-from placement.graphs.errors import InputError, PlacementError, unwrapping_interrupts
+from placement.graphs.support.errors import InputError, PlacementError, unwrapping_interrupts
 
 COMMANDS: tuple[str, ...] = (
     "place",

@@ -10,9 +10,9 @@ from dataclasses import asdict
 
 from placement.cli import options
 from placement.cli.terminal import note, say, say_json, say_table
-from placement.graphs.errors import InputError
-from placement.graphs.files import check_writable, write_atomically
-from placement.graphs.text import format_seconds
+from placement.graphs.support.errors import InputError
+from placement.graphs.support.files import check_writable, write_atomically
+from placement.graphs.support.text import format_seconds
 
 DEFAULT_METHODS = "single,random,heft,cpop,etf,metis,contiguous,anneal,auto"
 DEFAULT_BUDGET = 20_000
@@ -44,8 +44,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from placement.cli.loading import load_problems
-    from placement.comparison import compare, summarise, to_csv
-    from placement.methods import check_method
+    from placement.placers.comparison import compare, summarise, to_csv
+    from placement.placers.methods import check_method
 
     methods = list(dict.fromkeys(",".join(args.methods or [DEFAULT_METHODS]).replace(",", " ").split()))
     if not methods:

@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING, Any
 from placement import __version__
 from placement.cli import options
 from placement.cli.terminal import note, say, say_json, say_table
-from placement.graphs.errors import InputError, PlacementError, not_installed
-from placement.graphs.files import check_writable, write_atomically
-from placement.graphs.text import format_bytes, format_seconds
+from placement.graphs.support.errors import InputError, PlacementError, not_installed
+from placement.graphs.support.files import check_writable, write_atomically
+from placement.graphs.support.text import format_bytes, format_seconds
 
 if TYPE_CHECKING:
-    from placement.device_check import PairCheck
-    from placement.envs.cluster import Device
+    from placement.envs.problem.cluster import Device
+    from placement.proof.device_check import PairCheck
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -95,7 +95,7 @@ def _find(wanted: Sequence[str] | None) -> tuple[list["Device"], list[str]]:
 
 
 def _check(devices: Sequence["Device"]) -> list["PairCheck"]:
-    from placement.device_check import check_pairs
+    from placement.proof.device_check import check_pairs
 
     return list(check_pairs(devices))
 
@@ -108,9 +108,9 @@ def _described(device: "Device") -> dict[str, Any]:
 
 
 def _save_cluster(path: str, devices: Sequence["Device"]) -> None:
-    from placement.device_check import run_same_models
-    from placement.envs.cluster import Cluster
-    from placement.envs.cluster_file import cluster_to_tables
+    from placement.envs.problem.cluster import Cluster
+    from placement.envs.problem.cluster_file import cluster_to_tables
+    from placement.proof.device_check import run_same_models
 
     def pairs(table: dict[str, Any]) -> list[str]:
         return [f"{key} = {toml(value)}" for key, value in table.items()]
@@ -171,7 +171,7 @@ def _say_checks(checks: Sequence["PairCheck"]) -> None:
 
 
 def _catalogue(args: argparse.Namespace) -> int:
-    from placement.envs.catalogue import describe_catalogue
+    from placement.envs.hardware.catalogue import describe_catalogue
 
     if args.check or args.backend or args.output:
         raise InputError("--catalogue lists described devices, so it takes no --check, --backend or --output")

@@ -22,8 +22,8 @@ from typing import TYPE_CHECKING, Any
 from placement.cli import options
 from placement.cli.loading import load_graph_and_plan
 from placement.cli.terminal import note, say, say_json
-from placement.graphs.errors import InputError, some
-from placement.graphs.text import format_seconds
+from placement.graphs.support.errors import InputError, some
+from placement.graphs.support.text import format_seconds
 
 if TYPE_CHECKING:
     from placement.graphs.formats.language.blocks import LanguageGraph

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from placement.cli import language, options
 from placement.cli.terminal import note, say, say_json, say_table
-from placement.graphs.text import format_bytes, format_seconds
+from placement.graphs.support.text import format_bytes, format_seconds
 
 if TYPE_CHECKING:
     from placement.graphs.graph import Graph

@@ -6,11 +6,11 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from placement.cli.terminal import say, say_table
-from placement.graphs.text import format_bytes, format_seconds
+from placement.graphs.support.text import format_bytes, format_seconds
 
 if TYPE_CHECKING:
-    from placement.envs.plan import Plan
-    from placement.envs.problem import Problem
+    from placement.envs.problem.plan import Plan
+    from placement.envs.problem.problem import Problem
     from placement.graphs.formats.language.blocks import LanguageGraph
 
 OPTIONS = ("weights", "cache", "runtime", "phase")
@@ -37,7 +37,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def options(args: argparse.Namespace, plan: "Plan | None" = None) -> dict[str, Any]:
     """For load_graph. Flags win over what a plan remembers."""
     from placement.graphs.load import is_gguf
-    from placement.language import SETTINGS
+    from placement.language.planning import SETTINGS
 
     given = {key: getattr(args, key) for key in OPTIONS if getattr(args, key, None) is not None}
     saved = None if plan is None else plan.results.get(SETTINGS)
@@ -53,8 +53,8 @@ def options(args: argparse.Namespace, plan: "Plan | None" = None) -> dict[str, A
 
 def with_token_figures(problem: "Problem", plan: "Plan", common: Mapping[str, Any]) -> dict[str, Any]:
     """The `common` figures of any plan, with a language model's times for a token and its memory."""
-    from placement.envs.serving import predict
-    from placement.language import fill_in_order, token_figures
+    from placement.envs.costs.serving import predict
+    from placement.language.planning import fill_in_order, token_figures
 
     prediction, in_order = predict(problem, plan), fill_in_order(problem)
     devices = {

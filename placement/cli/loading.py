@@ -8,16 +8,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from placement.cli import language
-from placement.graphs import progress
-from placement.graphs.errors import InputError
-from placement.graphs.files import naming
 from placement.graphs.rewrites.model_lists import SEPARATOR, listed_models
+from placement.graphs.support import progress
+from placement.graphs.support.errors import InputError
+from placement.graphs.support.files import naming
 
 if TYPE_CHECKING:
-    from placement.envs.cluster import Cluster
-    from placement.envs.costs.table import Costs
-    from placement.envs.plan import Plan
-    from placement.envs.problem import Problem
+    from placement.envs.problem.cluster import Cluster
+    from placement.envs.problem.costs import Costs
+    from placement.envs.problem.plan import Plan
+    from placement.envs.problem.problem import Problem
     from placement.graphs.graph import Graph
 
 _ONNX_NAME = re.compile(r"^zoo:(?!jax-)|\.onnx$")
@@ -31,7 +31,7 @@ def make_problem(
     costs: "Costs | None" = None,
 ) -> "Problem":
     from placement.cli.terminal import note
-    from placement.envs.auto_problem import cost_problem
+    from placement.envs.costs.costing import cost_problem
 
     if profile is not None:
         from placement.envs.costs.file import load_profile
@@ -55,7 +55,7 @@ def start_worker_early(args: argparse.Namespace) -> None:
 def with_inputs_from(graph: "Graph", path: str | None) -> "Graph":
     if path is None:
         return graph
-    from placement.envs.data_sizes import with_inputs
+    from placement.envs.costs.data_sizes import with_inputs
     from placement.envs.executors.values import load_inputs
 
     return with_inputs(graph, load_inputs(path, graph))
@@ -63,7 +63,7 @@ def with_inputs_from(graph: "Graph", path: str | None) -> "Graph":
 
 def _as_planned(graph: "Graph", plan: "Plan") -> "Graph":
     """With the sizes that the plan records. Noise may not suit such a model, so it gets the plan's inputs."""
-    from placement.envs.data_sizes import recorded, with_recorded_sizes
+    from placement.envs.costs.data_sizes import recorded, with_recorded_sizes
 
     graph = with_recorded_sizes(graph, plan)
     if isinstance(path := recorded(plan, "inputs"), str) and os.path.isfile(path):
@@ -76,7 +76,7 @@ def _as_planned(graph: "Graph", plan: "Plan") -> "Graph":
 
 def load_problem(args: argparse.Namespace, model: str, shared_dims: bool = False) -> "Problem":
     """For a command with options.add_model and add_cluster. A model may lack `shared_dims`."""
-    from placement.envs.cluster_file import load_cluster
+    from placement.envs.problem.cluster_file import load_cluster
     from placement.graphs.load import load_graph
 
     cluster = None if args.cluster is None else load_cluster(args.cluster)
@@ -98,7 +98,7 @@ def load_problems(args: argparse.Namespace) -> dict[str, "Problem"]:
 def _find_plan(args: argparse.Namespace) -> "Plan":
     """The last argument. If the plan was typed first, `args` is put in order."""
     from placement.cli.terminal import note
-    from placement.envs.plan import load_plan
+    from placement.envs.problem.plan import load_plan
 
     try:
         return load_plan(args.plan)
@@ -115,9 +115,9 @@ def _find_plan(args: argparse.Namespace) -> "Plan":
 
 def load_graph_and_plan(args: argparse.Namespace) -> tuple["Graph", "Cluster", "Plan"]:
     """For a command with options.add_plan. Flags win over what the plan remembers. Nothing is profiled."""
-    from placement.envs.auto_problem import default_cluster
-    from placement.envs.cluster_file import load_cluster
-    from placement.envs.serving import with_host
+    from placement.envs.costs.costing import default_cluster
+    from placement.envs.costs.serving import with_host
+    from placement.envs.problem.cluster_file import load_cluster
     from placement.graphs.load import load_graph
 
     plan = _find_plan(args)

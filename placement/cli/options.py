@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from placement.cli import language
-from placement.graphs.errors import InputError
 from placement.graphs.rewrites.model_lists import SEPARATOR, listed_models
+from placement.graphs.support.errors import InputError
 
 
 def positive_int(text: str) -> int:

@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING, Any
 
 from placement.cli import options
 from placement.cli.terminal import note, say, say_json, say_table
-from placement.graphs.errors import InputError
-from placement.graphs.files import check_writable
-from placement.graphs.text import format_seconds
-from placement.methods import METHODS, check_method
+from placement.graphs.support.errors import InputError
+from placement.graphs.support.files import check_writable
+from placement.graphs.support.text import format_seconds
+from placement.placers.methods import METHODS, check_method
 
 if TYPE_CHECKING:
-    from placement.budget import Placer
-    from placement.envs.plan import Plan
-    from placement.envs.problem import Problem
+    from placement.envs.problem.plan import Plan
+    from placement.envs.problem.problem import Problem
+    from placement.placers.budget import Placer
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
 
     start_worker_early(args)
     from placement.api import place_with
-    from placement.envs.plan_results import DATA_SIZES
+    from placement.envs.problem.plan_results import DATA_SIZES
     from placement.figures import problem_behind
 
     check_writable(args.output)

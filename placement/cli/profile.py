@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from placement.cli import options
 from placement.cli.terminal import note, say, say_json, say_table
-from placement.graphs.files import check_writable
-from placement.graphs.text import format_bytes, format_seconds
+from placement.graphs.support.files import check_writable
+from placement.graphs.support.text import format_bytes, format_seconds
 
 if TYPE_CHECKING:
-    from placement.envs.problem import Problem
+    from placement.envs.problem.problem import Problem
 
 SHOWN_OPS = 8
 
@@ -33,10 +33,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from placement.cli.loading import with_inputs_from
-    from placement.envs.auto_problem import cost_problem, default_cluster
-    from placement.envs.cluster_file import load_cluster
+    from placement.envs.costs.costing import cost_problem, default_cluster
     from placement.envs.costs.file import save_profile
     from placement.envs.costs.profile import profile_costs
+    from placement.envs.problem.cluster_file import load_cluster
     from placement.graphs.load import load_graph
 
     if args.output is not None:

@@ -16,8 +16,8 @@ from typing import Any
 
 from placement.cli import options
 from placement.cli.terminal import note, say, say_json, say_table
-from placement.graphs.errors import InputError, import_extra, some
-from placement.graphs.files import check_writable
+from placement.graphs.support.errors import InputError, import_extra, some
+from placement.graphs.support.files import check_writable
 from placement.rank.settings import CHOICES, MAX_BYTES, RankerSettings
 
 SPLIT_WORDS = {
@@ -122,7 +122,7 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _max_bytes(args: argparse.Namespace) -> int:
-    from placement.envs.units import parse_quantity
+    from placement.envs.problem.units import parse_quantity
 
     return int(parse_quantity(args.max_bytes, "bytes", "--max-bytes"))
 

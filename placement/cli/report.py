@@ -12,9 +12,9 @@ from pathlib import Path
 from placement.cli import options
 from placement.cli.loading import load_problem_and_plan
 from placement.cli.terminal import say, say_json
-from placement.graphs import progress
-from placement.graphs.errors import InfeasibleError, InputError
-from placement.graphs.files import check_writable, write_atomically
+from placement.graphs.support import progress
+from placement.graphs.support.errors import InfeasibleError, InputError
+from placement.graphs.support.files import check_writable, write_atomically
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +36,8 @@ def run(args: argparse.Namespace) -> int:
         options.check_not_input(output, args.model, args.plan, args.cluster, args.profile)
     if args.trace and Path(args.trace).resolve() == Path(args.output).resolve():
         raise InputError(f"{args.trace}: the report and the trace need a file each")
-    from placement.envs.data_sizes import refuse_guesses
-    from placement.envs.serving import problem_of_plan
+    from placement.envs.costs.data_sizes import refuse_guesses
+    from placement.envs.costs.serving import problem_of_plan
     from placement.envs.simulator import simulate
     from placement.graphs.formats.language.blocks import LanguageGraph
     from placement.report import page, remarks, timings, trace, verdict

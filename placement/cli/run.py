@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 from placement.cli import options
 from placement.cli.terminal import note, say, say_json, say_table
-from placement.graphs.errors import InfeasibleError, InputError, some
-from placement.graphs.files import check_writable, naming, write_atomically
-from placement.graphs.text import format_seconds
+from placement.graphs.support.errors import InfeasibleError, InputError, some
+from placement.graphs.support.files import check_writable, naming, write_atomically
+from placement.graphs.support.text import format_seconds
 
 if TYPE_CHECKING:
     from placement.envs.measure.timer import Measurement
-    from placement.envs.plan import Plan
-    from placement.envs.problem import Problem
+    from placement.envs.problem.plan import Plan
+    from placement.envs.problem.problem import Problem
     from placement.proof import Replay
 
 

@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from placement.cli import summary
     from placement.cli.loading import load_graph_and_plan, load_problem_and_plan, make_problem
-    from placement.envs.data_sizes import refuse_guesses
+    from placement.envs.costs.data_sizes import refuse_guesses
 
     if args.time_stages:
         from placement.envs.costs.stages import time_stages

@@ -12,12 +12,12 @@ from typing import Any
 from placement.cli import language
 from placement.cli.terminal import say, say_table
 from placement.envs.costs.estimate import estimate_range
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator import simulate
 from placement.graphs.formats.language.blocks import LanguageGraph
 from placement.graphs.formats.language.model import LLAMA_CPP
-from placement.graphs.text import format_bytes, format_seconds
+from placement.graphs.support.text import format_bytes, format_seconds
 from placement.placers.baselines import unsplit_seconds
 
 

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from placement.graphs import progress
-from placement.graphs.text import printable
+from placement.graphs.support import progress
+from placement.graphs.support.text import printable
 
 QUIET_SECONDS = 2.0
 LOG_EVERY_SECONDS = 5.0

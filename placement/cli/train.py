@@ -21,14 +21,14 @@ from typing import TYPE_CHECKING, Any
 
 from placement.cli import options
 from placement.cli.terminal import note, say, say_json, say_table
-from placement.graphs import progress
-from placement.graphs.errors import InfeasibleError, InputError
-from placement.graphs.files import check_writable
-from placement.graphs.text import format_seconds
+from placement.graphs.support import progress
+from placement.graphs.support.errors import InfeasibleError, InputError
+from placement.graphs.support.files import check_writable
+from placement.graphs.support.text import format_seconds
 from placement.learn.settings import PRESETS, find_settings
 
 if TYPE_CHECKING:
-    from placement.envs.problem import Problem
+    from placement.envs.problem.problem import Problem
     from placement.learn.policy import Policy
 
 SHOWN_PROBLEMS = 20
@@ -119,8 +119,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _load_problems(args: argparse.Namespace, models: list[str]) -> list["Problem"]:
-    from placement.envs.auto_problem import cost_problem
-    from placement.envs.cluster_file import load_cluster
+    from placement.envs.costs.costing import cost_problem
+    from placement.envs.problem.cluster_file import load_cluster
     from placement.graphs.load import load_graph
 
     clusters = [load_cluster(path) for path in args.cluster] if args.cluster else [None]

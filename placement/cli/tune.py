@@ -23,13 +23,13 @@ from typing import TYPE_CHECKING
 
 from placement.cli import options, tune_output
 from placement.cli.terminal import note, say, say_json, say_table
-from placement.graphs import progress
-from placement.graphs.errors import InputError, PlacementError, unknown
-from placement.graphs.files import check_writable
+from placement.graphs.support import progress
+from placement.graphs.support.errors import InputError, PlacementError, unknown
+from placement.graphs.support.files import check_writable
 
 if TYPE_CHECKING:
-    from placement.envs.tuned.space import FlagFile
-    from placement.envs.tuned.store import Store
+    from placement.tune.jobs.space import FlagFile
+    from placement.tune.jobs.store import Store
     from placement.tune.search import TuneOptions
     from placement.tune.workers import TuningWorkers
 
@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _store(args: argparse.Namespace) -> "Store":
-    from placement.envs.tuned.store import Store
+    from placement.tune.jobs.store import Store
 
     if not args.store:
         raise InputError("name the tuning store with --store FILE")
@@ -97,7 +97,7 @@ def _workers(args: argparse.Namespace, platform: str | None = None) -> "TuningWo
 
 
 def _extension(args: argparse.Namespace) -> "FlagFile":
-    from placement.envs.tuned.space import FlagFile, read_flag_file
+    from placement.tune.jobs.space import FlagFile, read_flag_file
 
     return FlagFile() if args.space is None else read_flag_file(args.space)
 
@@ -197,8 +197,8 @@ def _recheck_once(args: argparse.Namespace, store: "Store") -> int:
 
 
 def _flags(args: argparse.Namespace) -> int:
-    from placement.envs.tuned.space import flags_for
-    from placement.envs.tuned.store import CompilerSettings
+    from placement.tune.jobs.space import flags_for
+    from placement.tune.jobs.store import CompilerSettings
 
     extension = _extension(args)
     with _workers(args) as workers:
@@ -215,8 +215,8 @@ def _flags(args: argparse.Namespace) -> int:
 
 
 def _reproduce(args: argparse.Namespace) -> int:
-    from placement.envs.tuned.identity import Target
     from placement.tune.failures import read_failure, workload_of
+    from placement.tune.jobs.identity import Target
     from placement.tune.runner import TrialRunner
 
     if not args.failure:

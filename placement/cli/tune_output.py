@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from placement.cli.terminal import note, say, say_table
-from placement.graphs.text import format_seconds
+from placement.graphs.support.text import format_seconds
 
 if TYPE_CHECKING:
     from placement.tune.search import Tuning
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def show_tuning(result: "Tuning", as_text: bool) -> None:
-    from placement.envs.tuned.store import CompilerSettings
+    from placement.tune.jobs.store import CompilerSettings
 
     for remark in result.notes:
         note(f"note: {remark}")

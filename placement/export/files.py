@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from placement.envs import topology
-from placement.envs.cluster import Cluster, Device
 from placement.envs.executors import runner
 from placement.envs.executors.backends import installed_backends, unsplit_plan
 from placement.envs.executors.cores import physical_cores
@@ -21,11 +19,10 @@ from placement.envs.executors.runner.manifest import VERSION
 from placement.envs.executors.runner.openvino_stage import new_openvino_core, read_openvino
 from placement.envs.executors.steps import SubModel, steps_of
 from placement.envs.executors.values import describe_ends
-from placement.envs.plan import Plan
+from placement.envs.hardware import topology
+from placement.envs.problem.cluster import Cluster, Device
+from placement.envs.problem.plan import Plan
 from placement.export.folder import KIND, MANIFEST, replacing
-from placement.graphs import progress
-from placement.graphs.errors import InputError, PlacementError, some
-from placement.graphs.files import PathLike
 from placement.graphs.formats.pieces import (
     Piece,
     join_openvino,
@@ -35,6 +32,9 @@ from placement.graphs.formats.pieces import (
     whole,
 )
 from placement.graphs.graph import Graph
+from placement.graphs.support import progress
+from placement.graphs.support.errors import InputError, PlacementError, some
+from placement.graphs.support.files import PathLike
 
 SCRIPT = Path("placed_model.py")
 WEIGHTS = "weights.data"
@@ -245,7 +245,7 @@ class _Writer:
         progress.report(f"writing {name}")
         if self._target == "openvino":
             return self._save_ir(to_openvino(piece), name)
-        from placement.graphs.formats.onnx_data import has_external_data, move_weights
+        from placement.graphs.formats.onnx.data import has_external_data, move_weights
 
         if has_external_data(piece.model):
             with self._writing(WEIGHTS) as path:

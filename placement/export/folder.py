@@ -10,8 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from placement.graphs.errors import InputError, some
-from placement.graphs.files import PathLike, naming, read_json, write_atomically
+from placement.graphs.support.errors import InputError, some
+from placement.graphs.support.files import PathLike, naming, read_json, write_atomically
 
 MANIFEST, KIND = "manifest.json", "device-placement export"
 # A draft is locked while its export lives. Once its files are complete, it lists those that they replace.

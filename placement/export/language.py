@@ -3,16 +3,16 @@
 from typing import Any
 
 from placement.api import place
-from placement.envs.auto_problem import cost_problem
-from placement.envs.cluster import Cluster
-from placement.envs.plan import Plan
-from placement.envs.serving import predict
-from placement.graphs.errors import InfeasibleError, InputError
-from placement.graphs.files import PathLike
+from placement.envs.costs.costing import cost_problem
+from placement.envs.costs.serving import predict
+from placement.envs.problem.cluster import Cluster
+from placement.envs.problem.plan import Plan
 from placement.graphs.formats.language.blocks import LanguageGraph
 from placement.graphs.formats.language.model import LLAMA_CPP, TRANSFORMERS
 from placement.graphs.formats.language.settings import LanguageOptions, language_graph
-from placement.language import SETTINGS, token_figures
+from placement.graphs.support.errors import InfeasibleError, InputError
+from placement.graphs.support.files import PathLike
+from placement.language.planning import SETTINGS, token_figures
 
 RUNTIME_OF = {"llama.cpp": LLAMA_CPP, "device-map": TRANSFORMERS}
 

@@ -5,14 +5,14 @@ import re
 from collections import Counter
 from typing import Any
 
-from placement.envs.cluster import Cluster
-from placement.envs.plan import Plan
+from placement.envs.problem.cluster import Cluster
+from placement.envs.problem.plan import Plan
 from placement.export.folder import KIND, MANIFEST, replacing
-from placement.graphs.errors import InputError, some
-from placement.graphs.files import PathLike
 from placement.graphs.formats.language.blocks import LanguageGraph
 from placement.graphs.formats.language.memory import MICRO_BATCH, padded
 from placement.graphs.formats.language.model import ATTENTION, FEED_FORWARD_WEIGHTS, HEAD
+from placement.graphs.support.errors import InputError, some
+from placement.graphs.support.files import PathLike
 
 VERSION = 1
 FILE, HOST = "llama.cpp.json", "CPU"

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from placement.envs.gym.options import feature_name
-from placement.envs.problem import Problem
-from placement.graphs.errors import InputError, some, unknown
+from placement.envs.problem.problem import Problem
+from placement.graphs.support.errors import InputError, some, unknown
 from placement.learn.network import PARTS, PolicyNetwork
 from placement.learn.policy import Policy
 from placement.learn.settings import REFINE, MethodSettings, find_settings

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from placement.envs.cluster_file import cluster_to_tables
-from placement.envs.problem import Problem
-from placement.graphs.errors import InputError, some
-from placement.graphs.files import PathLike, naming
+from placement.envs.problem.cluster_file import cluster_to_tables
+from placement.envs.problem.problem import Problem
+from placement.graphs.support.errors import InputError, some
+from placement.graphs.support.files import PathLike, naming
 from placement.learn.choices import to_numpy
 from placement.learn.policy import Policy, load_weights
 from placement.learn.policy_file import FORMAT, PolicyFile, read_policy_file

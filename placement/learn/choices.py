@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from placement.envs.gym.construct.player import FORBIDDEN, pick
-from placement.graphs.loops import compiled
+from placement.graphs.support.loops import compiled
 from placement.learn.divergence import check_finite
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from placement.graphs.errors import InputError, import_extra
-from placement.graphs.files import PathLike, check_writable, naming, write_atomically
+from placement.graphs.support.errors import InputError, import_extra
+from placement.graphs.support.files import PathLike, check_writable, naming, write_atomically
 
 PICTURES = (".png", ".svg", ".pdf")
 PANELS = {

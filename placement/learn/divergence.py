@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from placement.graphs.errors import PlacementError, some
+from placement.graphs.support.errors import PlacementError, some
 
 
 class DivergedError(PlacementError):

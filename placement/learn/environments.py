@@ -6,13 +6,13 @@ from typing import Any
 
 from gymnasium.vector import VectorEnv
 
-from placement.budget import Meter
 from placement.envs.gym.environment import EnvDescription
 from placement.envs.gym.options import feature_name
+from placement.envs.gym.registration import ENVIRONMENTS, HOME
 from placement.envs.gym.source import ProblemsLike
-from placement.envs.registration import ENVIRONMENTS, HOME
-from placement.graphs.errors import InputError, some
+from placement.graphs.support.errors import InputError, some
 from placement.learn.settings import CONSTRUCT, ONE_SHOT, REFINE, MethodSettings
+from placement.placers.budget import Meter
 
 OPS_PER_BATCH = 400_000  # bounds the memory and time of one batch on a large problem
 FEWEST_UPDATES = 100  # a small budget gets small batches, so that it still pays for this many updates

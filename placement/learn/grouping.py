@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from placement.graphs.arrays import group_by
-from placement.graphs.loops import compiled
+from placement.graphs.support.loops import compiled
 from placement.learn.choices import Choices
 from placement.learn.instance import Instance
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from placement.envs.gym.observation import COST_COLUMNS, NODE_COLUMNS
-from placement.graphs.errors import InputError, some
 from placement.graphs.features import FEATURES
+from placement.graphs.support.errors import InputError, some
 from placement.learn.settings import MethodSettings
 from placement.learn.structure import Structure
 

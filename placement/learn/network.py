@@ -9,7 +9,7 @@ from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 
 from placement.envs.gym.construct.env import ConstructVectorEnv
-from placement.graphs.errors import InputError
+from placement.graphs.support.errors import InputError
 from placement.learn.choices import Sampler
 from placement.learn.divergence import check_finite
 from placement.learn.encoders import ENCODERS, PooledAttributes, mlp

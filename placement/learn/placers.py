@@ -7,11 +7,10 @@ from functools import cache
 
 import numpy as np
 
-from placement.budget import Budget, BudgetSpent
 from placement.envs.gym.construct.state import Openings
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
-from placement.envs.threads import one_thread
+from placement.envs.hardware.threads import one_thread
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.learn.divergence import DivergedError
 from placement.learn.environments import batch_size, make_envs
 from placement.learn.network import PolicyNetwork
@@ -20,6 +19,7 @@ from placement.learn.policy_file import PRETRAINED, load_policy
 from placement.learn.reinforce import Reinforce
 from placement.learn.samples import BestEpisode
 from placement.learn.settings import PRESETS, REFINE
+from placement.placers.budget import Budget, BudgetSpent
 
 # With no limit given, small graphs need fewer updates and large ones can afford fewer.
 BASE_UPDATES, UPDATES_PER_NODE = 40, 2

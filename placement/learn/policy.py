@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from placement.budget import Budget, BudgetSpent
 from placement.envs.gym.construct.state import PRIORITY_TERMS
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
-from placement.envs.threads import one_thread
-from placement.graphs.errors import InputError, unknown
-from placement.graphs.files import PathLike
+from placement.envs.hardware.threads import one_thread
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
+from placement.graphs.support.errors import InputError, unknown
+from placement.graphs.support.files import PathLike
 from placement.learn.choices import Sampler, to_numpy
 from placement.learn.divergence import check_storable
 from placement.learn.environments import largest_batch, make_envs
@@ -26,6 +25,7 @@ from placement.learn.policy_file import PolicyFile
 from placement.learn.reinforce import play
 from placement.learn.samples import BestEpisode, Samples, samples_of
 from placement.learn.settings import MethodSettings, find_settings
+from placement.placers.budget import Budget, BudgetSpent
 from placement.placers.sweep import DEFAULT_SWEEPS, PRIORITY_NOISE
 
 DESIGN = "reinforce"

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from placement.graphs.errors import InputError, some, unknown
-from placement.graphs.files import PathLike, naming
-from placement.graphs.tensor_file import TensorFormat
+from placement.graphs.support.errors import InputError, some, unknown
+from placement.graphs.support.files import PathLike, naming
+from placement.graphs.support.tensor_file import TensorFormat
 
 FORMAT = TensorFormat("policy", key="device-placement-policy", version=3, command="placement train")
 PRETRAINED = Path(__file__).with_name("pretrained.safetensors")

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from placement.envs.gym.construct.state import MOST_OPENINGS
 from placement.envs.gym.scoring import ScoredPlacement
-from placement.graphs.loops import compiled
+from placement.graphs.support.loops import compiled
 from placement.learn.choices import Choices, Sampler
 from placement.learn.divergence import LastGood, check_finite
 from placement.learn.heads.common import KEEP_UNSURE, Actor, Context

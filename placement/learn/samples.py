@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from placement.budget import Budget
-from placement.envs.plan import Plan
+from placement.envs.problem.plan import Plan
 from placement.envs.simulator import plan_from
 from placement.learn.choices import to_numpy
 from placement.learn.reinforce import Rollout
+from placement.placers.budget import Budget
 from placement.placers.list_scheduling import repair
 
 MOST_EXPLAINED_OPS = 20_000

@@ -6,7 +6,7 @@ from typing import Any
 
 from placement.envs.gym.options import CHOICES as ENV_CHOICES
 from placement.envs.gym.options import STRUCTURAL_FEATURES as FEATURES
-from placement.graphs.errors import InputError, unknown
+from placement.graphs.support.errors import InputError, unknown
 
 CONSTRUCT, ONE_SHOT, REFINE = "placement/Construct-v0", "placement/OneShot-v1", "placement/Refine-v1"
 ENVIRONMENTS = {  # by head

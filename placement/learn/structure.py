@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from placement.graphs.loops import compiled, sized
 from placement.graphs.paths import paths_after, paths_before
+from placement.graphs.support.loops import compiled, sized
 
 SIZE_CLASSES = 8
 EDGE_FEATURES = 6

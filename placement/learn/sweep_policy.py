@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from placement.budget import Budget
 from placement.envs.gym.construct.player import Player, PlayerWeights, new_player
 from placement.envs.gym.construct.state import OP_COLUMNS, OPTION_COLUMNS, PRIORITY_TERMS, Openings, Sweeper
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator.growing.state import REGIMES, regime_of
-from placement.graphs.errors import InputError
-from placement.graphs.files import PathLike
+from placement.graphs.support.errors import InputError
+from placement.graphs.support.files import PathLike
 from placement.learn.policy_file import PolicyFile
+from placement.placers.budget import Budget
 from placement.placers.sweep import best_of_runs
 
 READ_OPTIONS = [

@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from placement.budget import BudgetSpent, Meter, check_limits
 from placement.envs.gym.problems import Problems
 from placement.envs.gym.scoring import PlanTimer
-from placement.envs.problem import Problem
-from placement.envs.threads import one_thread
-from placement.graphs import progress
-from placement.graphs.errors import InputError
-from placement.graphs.files import PathLike, check_writable, naming
+from placement.envs.hardware.threads import one_thread
+from placement.envs.problem.problem import Problem
+from placement.graphs.support import progress
+from placement.graphs.support.errors import InputError
+from placement.graphs.support.files import PathLike, check_writable, naming
 from placement.learn import arguments
 from placement.learn.checkpoint import (
     Position,
@@ -33,6 +32,7 @@ from placement.learn.divergence import DivergedError
 from placement.learn.environments import batch_size, describe, fit_to_environment, make_envs
 from placement.learn.policy import Policy, stored_settings
 from placement.learn.reinforce import Reinforce, Rollout
+from placement.placers.budget import BudgetSpent, Meter, check_limits
 
 Draw = Callable[[np.random.Generator], Problem]
 

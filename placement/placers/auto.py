@@ -2,18 +2,18 @@
 
 from importlib.util import find_spec
 
-from placement.budget import Budget, Placer
-from placement.envs.orders import fastest_seconds
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
+from placement.envs.simulator.orders import fastest_seconds
 from placement.envs.simulator.state import may_overflow
-from placement.graphs.loops import repeated
-from placement.methods import find_placer
+from placement.graphs.support.loops import repeated
 from placement.placers import exact
 from placement.placers.annealing import compiling_ahead, is_near_bound, refine
 from placement.placers.baselines import single
 from placement.placers.bounds import lower_bound
+from placement.placers.budget import Budget, Placer
 from placement.placers.list_scheduling import heft
+from placement.placers.methods import find_placer
 from placement.placers.minimum_cut import minimum_cut, takes_turns
 
 LIST_SCHEDULES = 7  # about what the starts ask of the one loop that they share

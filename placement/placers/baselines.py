@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from placement.budget import Budget
-from placement.envs.orders import upward_order
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator import evaluate
+from placement.envs.simulator.orders import upward_order
+from placement.placers.budget import Budget
 from placement.placers.list_scheduling import grant, or_packed
 
 RANDOM_SAMPLES = 1000

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from placement.envs.orders import fastest_seconds
-from placement.envs.problem import Problem
-from placement.graphs.errors import InfeasibleError
+from placement.envs.problem.problem import Problem
+from placement.envs.simulator.orders import fastest_seconds
 from placement.graphs.paths import paths_after
-from placement.graphs.text import format_bytes
+from placement.graphs.support.errors import InfeasibleError
+from placement.graphs.support.text import format_bytes
 
 LARGEST_NAMED = 3
 BELOW_ROUNDING = 1 - 1e-11  # the simulator adds the same times in another order

@@ -5,10 +5,9 @@ This is the linearised form of the program of Tarnawski et al. (NeurIPS 2020), f
 
 import numpy as np
 
-from placement.budget import Budget
-from placement.envs.orders import block_order, fastest_seconds, mean_transfer_seconds
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
+from placement.envs.problem.tables import Tables
 from placement.envs.simulator.cost_model import (
     bytes_over,
     claim_resident_bytes,
@@ -17,10 +16,11 @@ from placement.envs.simulator.cost_model import (
     stage_peak_after,
     transfer_seconds,
 )
-from placement.envs.tables import Tables
+from placement.envs.simulator.orders import block_order, fastest_seconds, mean_transfer_seconds
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.loops import compiled, inlined, sized
-from placement.graphs.structs import Struct
+from placement.graphs.support.loops import compiled, inlined, sized
+from placement.graphs.support.structs import Struct
+from placement.placers.budget import Budget
 from placement.placers.list_scheduling import or_packed
 
 MAX_STATES = 128

@@ -3,15 +3,15 @@
 from concurrent.futures import ThreadPoolExecutor, wait
 from importlib.util import find_spec
 
-from placement.budget import Budget
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
-from placement.envs.threads import core_count
-from placement.graphs import progress
-from placement.graphs.errors import InputError
-from placement.methods import find_placer
+from placement.envs.hardware.threads import core_count
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
+from placement.graphs.support import progress
+from placement.graphs.support.errors import InputError
+from placement.placers.budget import Budget
 from placement.placers.list_scheduling import or_packed
 from placement.placers.merging import merge_stages
+from placement.placers.methods import find_placer
 from placement.placers.minimum_cut import minimum_cut, takes_turns
 
 MAX_OPS = 64

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from ortools.sat.python import cp_model
 
-from placement.envs.plan import Plan, Stage
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Plan, Stage
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator.cost_model import copy_in_seconds, copy_out_seconds, transfer_seconds
 
 TICKS = 10**8  # in the slowest plan there could be

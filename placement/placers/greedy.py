@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from placement.envs.problem import Problem
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator.growing import (
     Growing,
     directions,
@@ -17,7 +17,7 @@ from placement.envs.simulator.growing import (
     try_op,
 )
 from placement.envs.simulator.growing.state import STAGED, THROUGHPUT
-from placement.graphs.loops import compiled, inlined, sized
+from placement.graphs.support.loops import compiled, inlined, sized
 
 NO_WISH = -1
 EARLIEST_FINISH, EARLIEST_START, FILL_IN_TURN = range(3)

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from placement.budget import Budget
-from placement.envs import serving
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.costs import serving
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator.cost_model import claim_resident_bytes, transfer_seconds
 from placement.graphs.formats.language.blocks import LanguageGraph
 from placement.graphs.formats.language.model import ATTENTION, EXPERTS
+from placement.placers.budget import Budget
 
 FINALISTS = 4
 MOST_ORDERS = 24

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from placement.budget import Budget
-from placement.envs.orders import block_order, ranks
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
+from placement.envs.simulator.orders import block_order, ranks
+from placement.placers.budget import Budget
 from placement.placers.greedy import EARLIEST_START, FILL_IN_TURN, NO_WISH, Placed, place_greedily
 
 

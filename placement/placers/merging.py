@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from placement.budget import Budget, Candidate, rounded
-from placement.envs.problem import Problem
+from placement.envs.problem.problem import Problem
+from placement.envs.problem.tables import Tables
 from placement.envs.simulator.batch import (
     count_violations,
     objective_seconds,
@@ -18,9 +18,9 @@ from placement.envs.simulator.batch import (
 from placement.envs.simulator.memory import measure_memory
 from placement.envs.simulator.staging import make_stages, sort_by_stage
 from placement.envs.simulator.state import State, new_state
-from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.loops import compiled, sized
+from placement.graphs.support.loops import compiled, sized
+from placement.placers.budget import Budget, Candidate, rounded
 
 SIMULATED_OPS = 4e6
 TRIALS_PER_STAGE = 4

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from placement.budget import Budget
-from placement.envs.orders import fastest_seconds, mean_transfer_seconds, upward_order
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
+from placement.envs.simulator.orders import fastest_seconds, mean_transfer_seconds, upward_order
 from placement.graphs.arrays import row_numbers
-from placement.graphs.errors import InputError
+from placement.graphs.support.errors import InputError
+from placement.placers.budget import Budget
 from placement.placers.list_scheduling import grant, or_packed
 
 WEIGHT_TOTAL = 1e7  # METIS takes whole numbers

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from placement.budget import Budget
-from placement.envs.orders import fastest_seconds
-from placement.envs.problem import Problem
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator.cost_model import copy_in_seconds, copy_out_seconds, transfer_seconds
-from placement.graphs import progress
+from placement.envs.simulator.orders import fastest_seconds
 from placement.graphs.arrays import row_numbers
 from placement.graphs.paths import longest_path, paths_after, paths_before
+from placement.graphs.support import progress
 from placement.placers.baselines import single
+from placement.placers.budget import Budget
 
 SOURCE, SINK = 0, 1  # the nodes of the two devices, numbered as the devices are
 TOTAL_CAPACITY = 2.0**61  # the solver takes whole numbers

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from placement.budget import Budget
 from placement.envs.gym.construct.driver import Sweeps
 from placement.envs.gym.construct.player import Player
 from placement.envs.gym.construct.state import PRIORITY, Openings
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
+from placement.placers.budget import Budget
 from placement.placers.list_scheduling import repair
 
 DEFAULT_SWEEPS = 16

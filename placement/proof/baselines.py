@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from placement.envs.cluster import Device
 from placement.envs.costs.probes import is_part_of
 from placement.envs.costs.sharded import original_of
 from placement.envs.executors import unsplit_plan
 from placement.envs.executors.backends import kind_of
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.cluster import Device
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator import simulate
 from placement.graphs.formats.pieces import models_of
 from placement.graphs.rewrites.model_lists import SEPARATOR

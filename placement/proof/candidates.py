@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from placement.envs.executors.state import gather_state
 from placement.envs.measure.workload import Workload
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator import simulate
-from placement.graphs import progress
 from placement.graphs.formats.dims import ranges_in
+from placement.graphs.support import progress
 from placement.proof import ranges
 from placement.proof.baselines import unsplit_options
 from placement.proof.earlier_runs import Losers

@@ -6,8 +6,8 @@ from typing import Any
 
 from placement.envs.costs.cache import cached
 from placement.envs.costs.profile import ProfiledCosts, profile_costs
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator import simulate
 
 # A profile is stale if all predictions are off by the first factor, or any one by the second.

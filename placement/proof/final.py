@@ -8,7 +8,7 @@ import numpy as np
 from placement.envs.measure.faster import clearly_faster
 from placement.envs.measure.timer import Measurement
 from placement.envs.measure.workload import Workload
-from placement.envs.plan import Plan
+from placement.envs.problem.plan import Plan
 from placement.envs.simulator import simulate
 from placement.proof.baselines import CLOSE
 from placement.proof.race import Race

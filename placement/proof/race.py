@@ -6,12 +6,12 @@ from typing import Any
 
 from placement.envs.measure.timer import Measurement
 from placement.envs.measure.workload import EXAMPLE, Workload
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator import simulate
-from placement.graphs import progress
-from placement.graphs.errors import some
 from placement.graphs.formats.dims import ranges_in
+from placement.graphs.support import progress
+from placement.graphs.support.errors import some
 from placement.proof.baselines import likely_baselines
 from placement.proof.reference import Reference
 

@@ -8,8 +8,8 @@ from itertools import groupby, pairwise
 
 from placement.envs.executors.backends import unsplit_device, unsplit_plan
 from placement.envs.measure.workload import Workload
-from placement.envs.plan import Fallback, Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Fallback, Plan
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator import simulate
 from placement.graphs.formats.dims import Range, ranges_in
 from placement.proof.final import Final, hold_final

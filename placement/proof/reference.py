@@ -6,21 +6,21 @@ from typing import Self
 
 import psutil
 
-from placement.envs.cluster import Device
-from placement.envs.executors import Comparison, unsplit_plan
+from placement.envs.executors import unsplit_plan
 from placement.envs.executors.backends import installed_backends
-from placement.envs.executors.comparison import PRECISION_OF_TYPE, QUANTISED
 from placement.envs.executors.cores import thread_count
 from placement.envs.measure.bench import Outputs
+from placement.envs.measure.comparison import PRECISION_OF_TYPE, QUANTISED, Comparison
 from placement.envs.measure.stopwatch import Stopwatch
+from placement.envs.measure.workers import Outcome
 from placement.envs.measure.workload import EXAMPLE, Workload
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
-from placement.envs.workers import Outcome
-from placement.graphs.errors import InputError
+from placement.envs.problem.cluster import Device
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.graphs.formats.pieces import models_of, openvino_hazards
 from placement.graphs.graph import Graph
 from placement.graphs.ops import QUANTISED_OPS
+from placement.graphs.support.errors import InputError
 from placement.proof.baselines import backends_of, unsplit_options
 
 REFERENCE_BACKEND = "onnxruntime"  # it defines what an ONNX model means

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from placement.envs.auto_problem import default_cluster
-from placement.envs.cluster import Cluster
+from placement.envs.costs.costing import default_cluster
 from placement.envs.costs.sharded import original_of
-from placement.envs.executors import Comparison, Runnable, make_executor
+from placement.envs.executors import Runnable, make_executor
 from placement.envs.measure.bench import Outputs
+from placement.envs.measure.comparison import Comparison
 from placement.envs.measure.stopwatch import Stopwatch
 from placement.envs.measure.timer import Measurement
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
-from placement.graphs import progress
-from placement.graphs.errors import PlacementError
+from placement.envs.problem.cluster import Cluster
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.graphs.graph import Graph
+from placement.graphs.support import progress
+from placement.graphs.support.errors import PlacementError
 from placement.proof.baselines import likely_baselines
 from placement.proof.race import Race
 from placement.proof.reference import Reference

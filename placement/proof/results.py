@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from placement.envs.executors.backends import unsplit_device
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator import simulate
 from placement.proof.final import Busy, Final
 from placement.proof.race import Race, describe

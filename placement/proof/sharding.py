@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from placement.envs.costs.data_sizes import sized_by
 from placement.envs.costs.sharded import ShardedProblem
-from placement.envs.data_sizes import sized_by
 from placement.envs.executors.backends import is_accelerator
-from placement.envs.plan import Plan, Stage
-from placement.envs.problem import Problem
-from placement.graphs.errors import InputError
+from placement.envs.problem.plan import Plan, Stage
+from placement.envs.problem.problem import Problem
 from placement.graphs.formats.dims import top_of
 from placement.graphs.ops import RUN
+from placement.graphs.support.errors import InputError
 
 DEVICE_SETS = 2  # the most that are tried
 FINEST_SHARES = 16  # finer ones suit too few of a range's sizes

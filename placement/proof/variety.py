@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from placement.envs.cluster import Cluster
 from placement.envs.executors.backends import kind_of
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.cluster import Cluster
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator import plan_from, plan_to_arrays, simulate
 
 # Two plans are twins unless this share of the work moves, or one has this share more stages.

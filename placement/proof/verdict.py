@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from placement.envs.measure.timer import NOISE_NOTE
-from placement.envs.plan import Plan
-from placement.graphs.errors import PlacementError
+from placement.envs.problem.plan import Plan
+from placement.graphs.support.errors import PlacementError
 from placement.proof import ranges
 from placement.proof.baselines import CLOSE
 from placement.proof.earlier_runs import Losers

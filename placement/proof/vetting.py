@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from placement.envs.measure.workload import Workload
-from placement.envs.problem import Problem
-from placement.graphs import progress
-from placement.graphs.errors import InfeasibleError, InputError, some
+from placement.envs.problem.problem import Problem
 from placement.graphs.formats.dims import ranges_in
 from placement.graphs.formats.pieces import models_of
 from placement.graphs.graph import Graph
+from placement.graphs.support import progress
+from placement.graphs.support.errors import InfeasibleError, InputError, some
 from placement.proof.baselines import likely_baselines
 from placement.proof.earlier_runs import STALE_NOTE, is_stale, may_be_stale, profiled_again
 from placement.proof.race import Race

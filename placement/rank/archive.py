@@ -11,8 +11,8 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from placement.graphs.errors import InputError, some
-from placement.graphs.files import PathLike, naming
+from placement.graphs.support.errors import InputError, some
+from placement.graphs.support.files import PathLike, naming
 
 BLOCK_BYTES = 2**24
 

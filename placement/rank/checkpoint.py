@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from placement.graphs.errors import InputError, some
-from placement.graphs.files import PathLike, naming
+from placement.graphs.support.errors import InputError, some
+from placement.graphs.support.files import PathLike, naming
 from placement.rank.changes import WeightedChanges
 from placement.rank.inputs import Categories, Quantities
 from placement.rank.ranker import ARRAY_MODELS, FORMAT, TORCH_MODELS, Ranker

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from placement.graphs.errors import InputError
+from placement.graphs.support.errors import InputError
 
 MAX_OPCODE = 255
 TPUGRAPHS_COLUMNS = "tpugraphs"

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import combine_pvalues
 
-from placement.graphs import progress
-from placement.graphs.errors import InputError, some
-from placement.graphs.files import PathLike
+from placement.graphs.support import progress
+from placement.graphs.support.errors import InputError, some
+from placement.graphs.support.files import PathLike
 from placement.rank.changes import changes_p_value
 from placement.rank.configs import ConfigGraph
 from placement.rank.dataset import find_files, load_configs

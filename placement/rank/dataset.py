@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from placement.graphs.errors import InputError
-from placement.graphs.files import PathLike, check_version, naming, write_atomically
+from placement.graphs.support.errors import InputError
+from placement.graphs.support.files import PathLike, check_version, naming, write_atomically
 from placement.rank.archive import Archive, open_archive
 from placement.rank.configs import MAX_OPCODE, TPUGRAPHS_COLUMNS, ConfigGraph
 from placement.rank.settings import MAX_BYTES, SPLITS

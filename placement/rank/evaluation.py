@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from placement.graphs.errors import InputError, some
+from placement.graphs.support.errors import InputError, some
 from placement.rank.changes import count_changes
 from placement.rank.configs import ConfigGraph
 from placement.rank.corpus import Data, read, sources_of

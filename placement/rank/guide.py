@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from placement.graphs.errors import InputError
+from placement.graphs.support.errors import InputError
 from placement.rank.configs import ConfigGraph
 from placement.rank.ridge import fit_kernel_ridge
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from placement.envs.threads import one_thread
-from placement.graphs.errors import InputError
-from placement.graphs.files import PathLike, check_writable, write_atomically
-from placement.graphs.tensor_file import TensorFormat
+from placement.envs.hardware.threads import one_thread
+from placement.graphs.support.errors import InputError
+from placement.graphs.support.files import PathLike, check_writable, write_atomically
+from placement.graphs.support.tensor_file import TensorFormat
 from placement.learn.divergence import check_storable
 from placement.rank.changes import WeightedChanges, count_changes
 from placement.rank.configs import ConfigGraph

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from placement.graphs.errors import InputError
+from placement.graphs.support.errors import InputError
 from placement.rank.configs import ConfigGraph
 from placement.rank.settings import RankerSettings
 

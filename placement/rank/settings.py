@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from placement.graphs.errors import InputError, unknown
+from placement.graphs.support.errors import InputError, unknown
 
 MAX_BYTES = 2 * 2**30  # what one archive may inflate to, unless the caller allows more
 MEMORY_BYTES = 2**30  # of graphs that training holds at once

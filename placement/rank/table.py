@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from placement.graphs import progress
+from placement.graphs.support import progress
 from placement.rank.configs import ConfigGraph
 from placement.rank.losses import LOSSES, targets_of
 from placement.rank.optimiser import Optimiser

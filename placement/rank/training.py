@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from placement.envs.threads import one_thread
-from placement.graphs import progress
-from placement.graphs.errors import InputError, unknown
+from placement.envs.hardware.threads import one_thread
+from placement.graphs.support import progress
+from placement.graphs.support.errors import InputError, unknown
 from placement.learn.divergence import DivergedError
 from placement.rank.changes import WeightedChanges
 from placement.rank.configs import ConfigGraph

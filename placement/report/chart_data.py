@@ -7,7 +7,7 @@ import numpy as np
 
 from placement.graphs.graph import Graph, Tensor
 from placement.graphs.ops import BOUND, RUN
-from placement.graphs.text import format_bytes, printable
+from placement.graphs.support.text import format_bytes, printable
 from placement.report.language import summarise_language
 from placement.report.layout import lay_out
 from placement.report.timeline import Event, EventTimeline

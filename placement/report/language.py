@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from placement.envs.serving import Prediction, predict
+from placement.envs.costs.serving import Prediction, predict
 from placement.graphs.formats.language.blocks import LanguageGraph
 from placement.graphs.formats.language.model import Serving
-from placement.graphs.text import format_seconds
-from placement.language import fill_in_order
+from placement.graphs.support.text import format_seconds
+from placement.language.planning import fill_in_order
 from placement.report.timeline import EventTimeline
 
 

@@ -9,7 +9,7 @@ from plotly.offline import get_plotlyjs
 
 from placement import __version__
 from placement.graphs.formats.dims import ranges_in
-from placement.graphs.text import format_bytes, format_seconds, printable
+from placement.graphs.support.text import format_bytes, format_seconds, printable
 from placement.report.bottleneck import find_bottleneck
 from placement.report.chart_data import chart_data, describe_devices, is_sized
 from placement.report.language import summarise_language

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from placement.envs.plan_results import edits_of
-from placement.graphs.text import format_seconds
+from placement.envs.problem.plan_results import edits_of
+from placement.graphs.support.text import format_seconds
 from placement.report.timeline import EventTimeline
 from placement.report.timings import Timings
 from placement.report.verdict import compare

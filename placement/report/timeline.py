@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from placement.envs.problem import Problem
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator import Schedule
 from placement.envs.simulator.cost_model import copy_in_seconds, copy_out_seconds
 

@@ -5,17 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeGuard
 
-from placement.envs.cluster_file import cluster_to_tables
+from placement.envs.costs.data_sizes import recorded, sized_by
 from placement.envs.costs.sharded import original_of
-from placement.envs.data_sizes import recorded, sized_by
 from placement.envs.executors import unsplit_plan
 from placement.envs.measure.stopwatch import Stopwatch
-from placement.envs.plan import Plan
-from placement.envs.plan_results import after_edit
-from placement.envs.problem import Problem
-from placement.graphs import progress
-from placement.graphs.errors import PlacementError
+from placement.envs.problem.cluster_file import cluster_to_tables
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.plan_results import after_edit
+from placement.envs.problem.problem import Problem
 from placement.graphs.ops import RUN
+from placement.graphs.support import progress
+from placement.graphs.support.errors import PlacementError
 from placement.proof.baselines import unsplit_options
 from placement.proof.race import describe
 

@@ -9,9 +9,9 @@ import numpy as np
 from placement.envs.costs.estimate import estimate_range
 from placement.envs.costs.sharded import original_of
 from placement.envs.executors.backends import unsplit_plan
-from placement.envs.plan_results import edits_of
+from placement.envs.problem.plan_results import edits_of
 from placement.envs.simulator import simulate
-from placement.graphs.text import format_seconds
+from placement.graphs.support.text import format_seconds
 from placement.placers.bounds import lower_bound
 from placement.report.bottleneck import find_bottleneck
 from placement.report.language import summarise_language

@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from placement.envs.tuned.internals import held_accelerator
-from placement.envs.tuned.space import FlagFile, read_flag_file
-from placement.envs.tuned.store import Store
-from placement.graphs.errors import InputError
-from placement.graphs.files import PathLike
-from placement.graphs.formats.programs import is_program
+from placement.graphs.formats.traced.sources import is_program
+from placement.graphs.support.errors import InputError
+from placement.graphs.support.files import PathLike
+from placement.tune.jobs.internals import held_accelerator
+from placement.tune.jobs.space import FlagFile, read_flag_file
+from placement.tune.jobs.store import Store
 from placement.tune.search import Search, TuneOptions, Tuning
 from placement.tune.workers import TuningWorkers
 from placement.tune.workload import capture_call, capture_model, platform_of

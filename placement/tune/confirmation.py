@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from placement.envs.measure.faster import Statistic, clearly_faster, speedup_at_least
-from placement.envs.tuned.store import CompilerSettings, Evidence
-from placement.graphs import progress
+from placement.graphs.support import progress
+from placement.tune.jobs.store import CompilerSettings, Evidence
 from placement.tune.measuring import Timing
 from placement.tune.runner import TrialRunner
 

@@ -8,13 +8,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from placement.envs.tuned.identity import Target, check_fingerprint, digest
-from placement.envs.tuned.program import load_capture
-from placement.envs.tuned.records import read_record
-from placement.envs.tuned.stablehlo import numpy_type
-from placement.envs.tuned.store import CompilerSettings, Store
-from placement.graphs.errors import InputError
-from placement.graphs.files import PathLike, naming, write_atomically
+from placement.graphs.support.errors import InputError
+from placement.graphs.support.files import PathLike, naming, write_atomically
+from placement.tune.jobs.identity import Target, check_fingerprint, digest
+from placement.tune.jobs.program import load_capture
+from placement.tune.jobs.records import read_record
+from placement.tune.jobs.stablehlo import numpy_type
+from placement.tune.jobs.store import CompilerSettings, Store
 from placement.tune.measuring import Timing, TimingStatus
 from placement.tune.workload import TuningWorkload
 

@@ -7,9 +7,9 @@ import statistics
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-from placement.envs.tuned.store import CompilerSettings
-from placement.graphs import progress
+from placement.graphs.support import progress
 from placement.tune.confirmation import MIN_SPEEDUP
+from placement.tune.jobs.store import CompilerSettings
 from placement.tune.runner import TrialRunner
 
 FINALISTS = 8

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from placement.envs.tuned.program import load_capture
-from placement.envs.tuned.store import Store
-from placement.envs.tuned.usage import Use, read_job
-from placement.graphs.errors import InputError, PlacementError, some
-from placement.graphs.files import PathLike
+from placement.graphs.support.errors import InputError, PlacementError, some
+from placement.graphs.support.files import PathLike
+from placement.tune.jobs.program import load_capture
+from placement.tune.jobs.store import Store
+from placement.tune.jobs.usage import Use, read_job
 from placement.tune.search import Search, TuneOptions, Tuning
 from placement.tune.workers import TuningWorkers
 from placement.tune.workload import TuningWorkload

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from placement.envs.tuned.program import Input
-from placement.envs.tuned.stablehlo import numpy_type
+from placement.tune.jobs.program import Input
+from placement.tune.jobs.stablehlo import numpy_type
 
 
 def from_bytes(inputs: Sequence[Input], example: Sequence[bytes]) -> list[np.ndarray]:

@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from placement.envs.tuned.identity import Target, digest
-from placement.envs.tuned.records import from_json
-from placement.envs.tuned.store import CompilerSettings, Store
-from placement.graphs.errors import InputError
-from placement.graphs.files import check_version, naming
+from placement.graphs.support.errors import InputError
+from placement.graphs.support.files import check_version, naming
+from placement.tune.jobs.identity import Target, digest
+from placement.tune.jobs.records import from_json
+from placement.tune.jobs.store import CompilerSettings, Store
 
 VERSION = 1
 

@@ -8,14 +8,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from placement.envs.executors.comparison import compare_outputs
+from placement.envs.measure.comparison import compare_outputs
 from placement.envs.measure.timer import MIN_ROUNDS, time_calls, time_interleaved
-from placement.envs.tuned.identity import Target
-from placement.envs.tuned.program import Input
-from placement.envs.tuned.stablehlo import as_text
-from placement.graphs.errors import PlacementError
+from placement.graphs.support.errors import PlacementError
 from placement.tune import xla
 from placement.tune.inputs import from_bytes, random_inputs
+from placement.tune.jobs.identity import Target
+from placement.tune.jobs.program import Input
+from placement.tune.jobs.stablehlo import as_text
 
 EARLY_STOP_SLOWDOWN = 3
 MATMUL_PRECISION = {"gpu": "tf32", "tpu": "bf16"}

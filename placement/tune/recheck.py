@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from placement.envs.tuned.identity import Target
-from placement.envs.tuned.program import load_capture
-from placement.envs.tuned.store import Entries, Entry, Store
-from placement.graphs import progress
-from placement.graphs.errors import PlacementError
+from placement.graphs.support import progress
+from placement.graphs.support.errors import PlacementError
 from placement.tune.confirmation import Verdict, confirm
 from placement.tune.failures import Failures
+from placement.tune.jobs.identity import Target
+from placement.tune.jobs.program import load_capture
+from placement.tune.jobs.store import Entries, Entry, Store
 from placement.tune.journal import Journal, RunSummary
 from placement.tune.runner import TrialRunner
 from placement.tune.workers import TuningWorkers

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from placement.envs.tuned.stablehlo import without_printed_arrays
-from placement.envs.tuned.store import CompilerSettings
-from placement.envs.workers import Outcome
-from placement.graphs.errors import PlacementError
+from placement.envs.measure.workers import Outcome
+from placement.graphs.support.errors import PlacementError
 from placement.tune import xla
+from placement.tune.jobs.stablehlo import without_printed_arrays
+from placement.tune.jobs.store import CompilerSettings
 from placement.tune.measuring import Baseline, Timing, measure
 from placement.tune.workers import GROUP_SIZE, MIN_TIMEOUT, TuningWorkers, raise_worker_errors
 from placement.tune.workload import TuningWorkload

@@ -5,13 +5,13 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from placement.envs.tuned.space import FlagFile, Flags, Point, Space, flags_for
-from placement.envs.tuned.store import CompilerSettings, Entries, Entry, Evidence, Store
-from placement.graphs import progress
-from placement.graphs.errors import InputError, unknown
+from placement.graphs.support import progress
+from placement.graphs.support.errors import InputError, unknown
 from placement.tune import finals
 from placement.tune.confirmation import confirm
 from placement.tune.failures import Failures
+from placement.tune.jobs.space import FlagFile, Flags, Point, Space, flags_for
+from placement.tune.jobs.store import CompilerSettings, Entries, Entry, Evidence, Store
 from placement.tune.journal import Journal, RunSummary, TrialRecord
 from placement.tune.runner import TrialRunner
 from placement.tune.strategies import STRATEGIES, propose

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from placement.envs.tuned.store import CompilerSettings, Entry, Store
-from placement.envs.tuned.usage import Use
 from placement.tune.failures import kept_failures
 from placement.tune.fleet import ProgramUsage
+from placement.tune.jobs.store import CompilerSettings, Entry, Store
+from placement.tune.jobs.usage import Use
 from placement.tune.journal import Journal
 
 

@@ -5,7 +5,7 @@ import math
 import random
 from collections.abc import Callable, Iterator, Mapping
 
-from placement.envs.tuned.space import Point, Space
+from placement.tune.jobs.space import Point, Space
 
 History = Mapping[Point, float]
 """The speedup of each point tried, in order; 0 for a failure. The default is in it, at 1."""

@@ -6,12 +6,12 @@ from contextlib import closing
 from functools import cached_property
 from typing import Any, Self
 
-from placement.envs.threads import core_count
-from placement.envs.tuned.identity import Target
-from placement.envs.tuned.internals import held_accelerator
-from placement.envs.tuned.store import FlagValue
-from placement.envs.workers import InProcessPool, Outcome, Pool
+from placement.envs.hardware.threads import core_count
+from placement.envs.measure.workers import InProcessPool, Outcome, Pool
 from placement.tune import xla
+from placement.tune.jobs.identity import Target
+from placement.tune.jobs.internals import held_accelerator
+from placement.tune.jobs.store import FlagValue
 from placement.tune.measuring import warm_up
 
 GROUP_SIZE = 6  # candidates that share one timing of the default

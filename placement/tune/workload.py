@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from placement.envs.accelerators import jax_platform
-from placement.envs.tuned import internals
-from placement.envs.tuned.program import SIZES_NEED_DATA, Capture, RecordedProgram, Tunable
-from placement.envs.tuned.stablehlo import numpy_type
-from placement.envs.tuned.store import CompilerSettings, FlagValue
-from placement.graphs.errors import InputError, PlacementError, import_extra
-from placement.graphs.files import naming
+from placement.envs.hardware.accelerators import jax_platform
+from placement.graphs.support.errors import InputError, PlacementError, import_extra
+from placement.graphs.support.files import naming
+from placement.tune.jobs import internals
+from placement.tune.jobs.program import SIZES_NEED_DATA, Capture, RecordedProgram, Tunable
+from placement.tune.jobs.stablehlo import numpy_type
+from placement.tune.jobs.store import CompilerSettings, FlagValue
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def capture_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 
 
 def capture_model(model: str, dims: Mapping[str, int]) -> TuningWorkload:
-    from placement.graphs.formats.programs import is_torch, load_example
+    from placement.graphs.formats.traced.sources import is_torch, load_example
 
     example = load_example(model, dims)
     with naming(model):

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from placement.envs.accelerators import jax_platform
-from placement.envs.tuned.identity import Target, target_of
-from placement.envs.tuned.store import FlagValue
-from placement.graphs.errors import InputError, import_extra
+from placement.envs.hardware.accelerators import jax_platform
+from placement.graphs.support.errors import InputError, import_extra
+from placement.tune.jobs.identity import Target, target_of
+from placement.tune.jobs.store import FlagValue
 
 SMALLEST_PROGRAM = "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
 

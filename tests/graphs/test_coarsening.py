@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from placement.graphs.coarsening import RULES, coarsen
-from placement.graphs.errors import InputError
 from placement.graphs.graph import Graph
+from placement.graphs.support.errors import InputError
 from tests.builders import MB, chain, graph_of, random_graph
 
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from placement.envs.orders import fastest_seconds
-from placement.envs.problem import Problem
+from placement.envs.problem.problem import Problem
+from placement.envs.problem.tables import NO_CAP
 from placement.envs.simulator.growing.state import NONE, record
-from placement.envs.tables import NO_CAP
+from placement.envs.simulator.orders import fastest_seconds
 from placement.graphs.arrays import GraphArrays, row_numbers
-from placement.graphs.loops import compiled, inlined, sized
-from placement.graphs.structs import Struct
+from placement.graphs.support.loops import compiled, inlined, sized
+from placement.graphs.support.structs import Struct
 
 # One place in the order: what comes before it, what crosses it, the next place where less does, and the
 # last at which a stage that starts here still fits a capped device.

@@ -6,9 +6,9 @@ from placement.envs.gym.construct.borders import CAPPED, UNCAPPED, cost_of_endin
 from placement.envs.gym.construct.lookahead import ANCHORED, LOOSE
 from placement.envs.gym.construct.state import OP_TIMES, OPTION_TIMES, Columns, Sweep
 from placement.envs.gym.construct.sweep import is_open_to, rest_on
+from placement.envs.problem.tables import NO_CAP
 from placement.envs.simulator.growing.state import NONE, SEQUENTIAL, STAGED, THROUGHPUT
-from placement.envs.tables import NO_CAP
-from placement.graphs.loops import inlined
+from placement.graphs.support.loops import inlined
 
 MAGNIFIED = 200
 NOTICEABLE_SHARE = 0.03  # of the graph's work

@@ -11,8 +11,8 @@ from placement.envs.gym.construct.player import Player, choose
 from placement.envs.gym.construct.state import Columns, Openings, Sweep, Sweeper, copy_result, new_columns
 from placement.envs.gym.construct.sweep import advance, begin, is_open_to
 from placement.envs.simulator.growing.state import NONE
-from placement.graphs.loops import compiled, sized
-from placement.graphs.struct_type import struct_at
+from placement.graphs.support.compiler.struct_type import struct_at
+from placement.graphs.support.loops import compiled, sized
 
 
 @compiled

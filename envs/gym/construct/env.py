@@ -14,8 +14,8 @@ from placement.envs.gym.episodes import Episodes
 from placement.envs.gym.options import EnvOptions
 from placement.envs.gym.source import ProblemsLike
 from placement.envs.simulator.growing.state import NONE
-from placement.graphs.errors import InputError, PlacementError
 from placement.graphs.graph import MAX_OPS
+from placement.graphs.support.errors import InputError, PlacementError
 
 MOST_NODES = 32_768
 

@@ -5,7 +5,7 @@ import numpy as np
 from placement.envs.gym.construct.state import Sweep
 from placement.envs.simulator.growing.state import NONE, SEQUENTIAL
 from placement.envs.simulator.growing.timing import crossing_seconds
-from placement.graphs.loops import inlined
+from placement.graphs.support.loops import inlined
 
 # Sweep.ahead[op, device] holds the time from the op's end to the end of the graph if the rest of its chain
 # may move (LOOSE) or stays where it was (ANCHORED), and the first of these from its start (THROUGH). A sweep

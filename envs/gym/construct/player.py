@@ -10,8 +10,8 @@ import numpy as np
 from placement.envs.gym.construct.columns import describe
 from placement.envs.gym.construct.state import Columns, Sweep, new_columns
 from placement.envs.gym.construct.sweep import is_open_to
-from placement.graphs.loops import inlined
-from placement.graphs.structs import Struct
+from placement.graphs.support.loops import inlined
+from placement.graphs.support.structs import Struct
 
 FORBIDDEN = -1e9  # the logit of an option that must not be drawn
 UNDECIDED = -1

@@ -7,13 +7,13 @@ way, and so knows how the rest of the graph was last laid out. "Next" and "ahead
 import numpy as np
 
 from placement.envs.gym.construct.borders import StageBorders, find_borders, no_borders
-from placement.envs.orders import block_order, fastest_seconds, mean_transfer_seconds
-from placement.envs.problem import Problem
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator.cost_model import copy_in_seconds
 from placement.envs.simulator.growing import Growing, directions, new_growing
 from placement.envs.simulator.growing.state import OVERLAP, SEQUENTIAL, is_capped, record, regime_of
+from placement.envs.simulator.orders import block_order, fastest_seconds, mean_transfer_seconds
 from placement.graphs.arrays import row_numbers
-from placement.graphs.structs import Struct
+from placement.graphs.support.structs import Struct
 
 MOST_OPENINGS = 4
 GAPS = 4  # idle spans remembered on each device

@@ -7,7 +7,7 @@ from placement.envs.gym.construct.state import Sweep
 from placement.envs.simulator.growing import finish, place, pop, push, reset, try_op
 from placement.envs.simulator.growing.state import NONE, SEQUENTIAL, THROUGHPUT
 from placement.envs.simulator.growing.timing import crossing_seconds
-from placement.graphs.loops import fill, inlined
+from placement.graphs.support.loops import fill, inlined
 
 # The classical rule: the path to the end, then transfers, and room that a capped device would lose.
 PATH_WEIGHT, TRANSFER_WEIGHT, WASTE_WEIGHT = 2.0, 0.3, 0.5

@@ -7,7 +7,7 @@ import numpy as np
 
 from placement.envs.simulator.cost_model import bytes_over, stage_peak_after
 from placement.envs.simulator.growing.state import NONE, OVERLAP, THROUGHPUT, Growing
-from placement.graphs.loops import inlined
+from placement.graphs.support.loops import inlined
 
 BROKEN_CAP = 1e18  # what a stage over a cap weighs against bytes of memory over the limit
 

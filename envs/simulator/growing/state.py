@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from placement.envs.problem import Problem
-from placement.envs.tables import Tables
+from placement.envs.problem.problem import Problem
+from placement.envs.problem.tables import Tables
 from placement.graphs.arrays import GraphArrays, group_by, row_numbers, sum_rows
-from placement.graphs.structs import Struct
+from placement.graphs.support.structs import Struct
 
 NONE = -1
 # Overlap is the default cost model. Staged is any other latency with overlap: host copies, or stage caps.

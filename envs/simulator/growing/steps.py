@@ -11,7 +11,7 @@ from placement.envs.simulator.growing.limits import (
 )
 from placement.envs.simulator.growing.state import NONE, Growing
 from placement.envs.simulator.growing.timing import book_time, close_stage, gather_arrivals, time_option
-from placement.graphs.loops import fill, inlined
+from placement.graphs.support.loops import fill, inlined
 
 NEVER = -2  # a stage that is neither open nor NONE
 

@@ -6,7 +6,7 @@ tensors that are still needed, and only then do they appear.
 
 from placement.envs.simulator.cost_model import copy_in_seconds, copy_out_seconds, send, transfer_seconds
 from placement.envs.simulator.growing.state import NONE, OVERLAP, SEQUENTIAL, STAGED, THROUGHPUT, Growing
-from placement.graphs.loops import inlined
+from placement.graphs.support.loops import inlined
 
 
 @inlined

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from placement.graphs.errors import InputError, some
 from placement.graphs.formats.language.model import MAX_LAYERS, OUTPUT, TOKENS, LanguageModel, Shape
 from placement.graphs.formats.language.precision import FLOATS, find_precision
+from placement.graphs.support.errors import InputError, some
 
 _GEMMA = {"tie_word_embeddings": True, "head_dim": 256, "vocab_size": 256000, "max_position_embeddings": 8192}
 _GEMMA2 = _GEMMA | {"num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": 4096}

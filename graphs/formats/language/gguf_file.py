@@ -8,9 +8,9 @@ from typing import Any
 
 import gguf
 
-from placement.graphs.errors import InputError, some
-from placement.graphs.files import naming
 from placement.graphs.formats.language.model import MAX_LAYERS, TOKENS, LanguageModel
+from placement.graphs.support.errors import InputError, some
+from placement.graphs.support.files import naming
 
 ARCHITECTURES = ("llama", "qwen2", "qwen2moe", "qwen3", "qwen3moe", "gemma", "gemma2", "gemma3", "gpt2")
 # llama.cpp shortens the cache only in these: the layers in each period but the last, and the default window.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from placement.graphs.errors import InputError
+from placement.graphs.support.errors import InputError
 
 LLAMA_CPP, TRANSFORMERS = RUNTIMES = ("llama.cpp", "transformers")
 DECODE, PROMPT = PHASES = ("decode", "prompt")

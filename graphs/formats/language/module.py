@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from placement.graphs import work
-from placement.graphs.errors import InputError
 from placement.graphs.formats.language.memory import layer_working_bytes
 from placement.graphs.formats.language.model import DECODE, HEAD, TRANSFORMERS, Serving
 from placement.graphs.graph import Graph, Source
 from placement.graphs.ops import Kernel, Op, Tensor
+from placement.graphs.support.errors import InputError
 
 ROOT = ""
 ENCODERS = {"encoder", "vision_tower", "vision_model", "visual", "audio_tower"}

@@ -2,8 +2,8 @@
 
 import math
 
-from placement.graphs.errors import InputError, unknown
 from placement.graphs.formats.language.model import LLAMA_CPP, OUTPUT, TOKENS, TRANSFORMERS, LanguageModel
+from placement.graphs.support.errors import InputError, unknown
 
 FLOATS = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 # As in bitsandbytes, whose 4 bits have a float32 scale for every 64 values. GPTQ and AWQ are close.

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from placement.graphs.errors import InputError, unknown
 from placement.graphs.formats.dims import Dims
 from placement.graphs.formats.language.blocks import LanguageGraph
 from placement.graphs.formats.language.model import (
@@ -25,6 +24,7 @@ from placement.graphs.formats.language.precision import (
     find_precision,
     value_bytes,
 )
+from placement.graphs.support.errors import InputError, unknown
 
 DEFAULT_CONTEXT, DEFAULT_PROMPT = 4096, 512
 MAX_SEQUENCES = 256  # llama.cpp's limit

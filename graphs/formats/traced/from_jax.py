@@ -11,7 +11,6 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from placement.graphs.errors import InputError, some
 from placement.graphs.formats.traced.failures import describe_failure
 from placement.graphs.formats.traced.jax_flops import count_flops, is_light
 from placement.graphs.formats.traced.program import Names, Step, TracedProgram
@@ -19,6 +18,7 @@ from placement.graphs.formats.traced.ranges import Ranges
 from placement.graphs.formats.traced.signature import Leaf, Signature
 from placement.graphs.formats.traced.snapshot import Snapshot
 from placement.graphs.graph import Tensor, check_size
+from placement.graphs.support.errors import InputError, some
 
 OPENED = {"jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint"}
 # The plan decides where values live.

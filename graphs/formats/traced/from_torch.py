@@ -19,7 +19,6 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
-from placement.graphs.errors import InputError, some
 from placement.graphs.formats.traced.failures import describe_failure
 from placement.graphs.formats.traced.program import Names, Step, TracedProgram
 from placement.graphs.formats.traced.ranges import Ranges
@@ -44,6 +43,7 @@ from placement.graphs.formats.traced.torch_watch import (
 from placement.graphs.formats.traced.writes import argument_writers
 from placement.graphs.graph import Tensor, check_size
 from placement.graphs.ops import BOUND, GUESS, SHAPE
+from placement.graphs.support.errors import InputError, some
 
 aten = torch.ops.aten
 # A copy to another device, or another kernel, may lay a tensor out differently, and `view` would then fail.

@@ -9,11 +9,11 @@ from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
-from placement.graphs.errors import InputError, some
 from placement.graphs.formats.dims import check_sizes
 from placement.graphs.formats.traced.ranges import Ranges, Shapes, resized
 from placement.graphs.formats.traced.signature import Signature
 from placement.graphs.graph import Graph, Op, Source, Tensor
+from placement.graphs.support.errors import InputError, some
 
 
 @dataclass(frozen=True, eq=False)

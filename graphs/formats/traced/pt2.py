@@ -19,8 +19,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from placement.graphs.errors import InputError, unknown
 from placement.graphs.formats.traced.failures import describe_failure
+from placement.graphs.support.errors import InputError, unknown
 
 GRAPH, EXAMPLES = "models/model.json", "data/sample_inputs/model.pt"
 TABLES = ("data/weights/model_weights_config.json", "data/constants/model_constants_config.json")

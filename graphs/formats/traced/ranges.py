@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from placement.graphs.errors import InputError, some
 from placement.graphs.formats.dims import Axes, Range, top_of
+from placement.graphs.support.errors import InputError, some
 
 Shapes = Mapping[str, tuple[int, ...]]
 MAX_GUESSES = 6

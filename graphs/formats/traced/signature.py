@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from placement.graphs.errors import InputError, some
+from placement.graphs.support.errors import InputError, some
 
 
 @dataclass

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from placement.graphs.errors import InputError
 from placement.graphs.formats.traced.program import Layout, TracedProgram
+from placement.graphs.support.errors import InputError
 
 
 class _Function(torch.nn.Module):

@@ -12,8 +12,8 @@ import torch
 from torch.nn.modules import module as torch_module
 from torch.utils import _pytree as pytree
 
-from placement.graphs.errors import InputError
 from placement.graphs.formats.traced.snapshot import MISSING, Change, Snapshot
+from placement.graphs.support.errors import InputError
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 TABLES = ("_modules", "_parameters", "_buffers")

@@ -7,11 +7,10 @@ import numpy as np
 import onnx
 import sympy
 
-from placement.graphs.errors import InputError
 from placement.graphs.formats.dims import Sizes, ranges_in
-from placement.graphs.formats.onnx_model import OnnxModel
-from placement.graphs.formats.onnx_values import Value, array_value, stored_value
-from placement.graphs.formats.onnx_walk import STANDARD_DOMAINS, is_pure, reads, subgraphs
+from placement.graphs.formats.onnx.model import OnnxModel
+from placement.graphs.formats.onnx.values import Value, array_value, stored_value
+from placement.graphs.formats.onnx.walk import STANDARD_DOMAINS, is_pure, reads, subgraphs
 from placement.graphs.rewrites.rows.facts import (
     BATCH,
     Refusal,
@@ -25,6 +24,7 @@ from placement.graphs.rewrites.rows.facts import (
 from placement.graphs.rewrites.rows.movement import SPLITS_ROWS
 from placement.graphs.rewrites.rows.step import NodeFacts
 from placement.graphs.rewrites.rows.table import RULES
+from placement.graphs.support.errors import InputError
 
 
 def input_axes(model: OnnxModel, dim: str) -> dict[str, int]:

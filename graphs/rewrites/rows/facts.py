@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import sympy
 
-from placement.graphs.formats.onnx_values import Value
+from placement.graphs.formats.onnx.values import Value
 
 Size: TypeAlias = sympy.Expr
 BATCH = sympy.Dummy("batch", integer=True, positive=True)

@@ -8,7 +8,7 @@ import numpy as np
 import sympy
 from onnx import numpy_helper
 
-from placement.graphs.formats.onnx_values import MAX_SIZES
+from placement.graphs.formats.onnx.values import MAX_SIZES
 from placement.graphs.rewrites.rows.arithmetic import UNPAIRED, broadcast
 from placement.graphs.rewrites.rows.facts import (
     BATCH,

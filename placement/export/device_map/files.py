@@ -7,18 +7,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from placement.envs.auto_problem import cost_problem
-from placement.envs.cluster import Cluster
+from placement.envs.costs.costing import cost_problem
 from placement.envs.costs.estimate import estimate_costs
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.cluster import Cluster
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator import simulate
 from placement.export.device_map.borders import MAIN
 from placement.export.device_map.rounding import round_plan
 from placement.export.folder import KIND, MANIFEST, replacing
-from placement.graphs.errors import InfeasibleError, InputError, some
-from placement.graphs.files import PathLike
 from placement.graphs.graph import Graph
+from placement.graphs.support.errors import InfeasibleError, InputError, some
+from placement.graphs.support.files import PathLike
 
 VERSION = 1
 MAP, LOADER = "device_map.json", "load_device_map.py"

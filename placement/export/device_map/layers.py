@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from placement.envs.cluster import Cluster
-from placement.envs.plan import Plan
+from placement.envs.problem.cluster import Cluster
+from placement.envs.problem.plan import Plan
 from placement.export.device_map.files import MAP, accelerate_names, write_map
 from placement.export.folder import MANIFEST
-from placement.graphs.files import PathLike
 from placement.graphs.formats.language.blocks import LanguageGraph
 from placement.graphs.formats.language.model import ATTENTION, EMBEDDING, HEAD, Block
+from placement.graphs.support.files import PathLike
 
 
 def _modules(family: str, block: Block) -> list[str]:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
 from placement.envs.simulator import Schedule, plan_from, simulate
 from placement.export.device_map.borders import MAIN, Borders, ModuleTree
-from placement.graphs.errors import InfeasibleError
+from placement.graphs.support.errors import InfeasibleError
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from placement.budget import Budget, Candidate
-from placement.envs.cluster import Cluster, Device
-from placement.envs.problem import Problem
-from placement.envs.threads import core_count
-from placement.graphs import progress
+from placement.envs.hardware.threads import core_count
+from placement.envs.problem.cluster import Cluster, Device
+from placement.envs.problem.problem import Problem
 from placement.graphs.graph import Graph, Op
-from placement.graphs.loops import is_compiled
+from placement.graphs.support import progress
+from placement.graphs.support.loops import is_compiled
 from placement.placers.annealing.chain import Chain, Slice
 from placement.placers.annealing.local import LocalChain
 from placement.placers.annealing.whole import WholeChain
+from placement.placers.budget import Budget, Candidate
 from placement.placers.merging import compile_merging
 
 USUAL_SECONDS = 8
@@ -28,7 +28,7 @@ def compiling_ahead(problem: Problem, budget: Budget) -> Iterator[None]:
     with budget.paused():
         is_needed = core_count() > 1 and not is_compiled(kind.loop)
         if is_needed:
-            from placement.envs.workers import Pool
+            from placement.envs.measure.workers import Pool
     if not is_needed:
         yield
         return

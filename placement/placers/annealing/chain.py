@@ -6,10 +6,10 @@ from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from placement.budget import Candidate
-from placement.envs.problem import Problem
-from placement.graphs.loops import inlined
+from placement.envs.problem.problem import Problem
+from placement.graphs.support.loops import inlined
 from placement.placers.annealing.moves import Solution, uniform
+from placement.placers.budget import Candidate
 
 # Latency alone is flat off the critical path. A small charge for busy time keeps needless transfers out.
 BUSY_WEIGHT = 0.05

@@ -7,15 +7,14 @@ from typing import ClassVar
 
 import numpy as np
 
-from placement.budget import Candidate
-from placement.envs.orders import fastest_seconds, mean_transfer_seconds
-from placement.envs.problem import Problem
+from placement.envs.problem.problem import Problem
+from placement.envs.problem.tables import Tables
 from placement.envs.simulator.batch import score, steps_of
+from placement.envs.simulator.orders import fastest_seconds, mean_transfer_seconds
 from placement.envs.simulator.state import may_overflow, new_state
-from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays, sum_rows
-from placement.graphs.loops import compiled, inlined, sized
-from placement.graphs.structs import Struct
+from placement.graphs.support.loops import compiled, inlined, sized
+from placement.graphs.support.structs import Struct
 from placement.placers.annealing.chain import (
     BUSY_WEIGHT,
     PROPOSALS_PER_EVALUATION,
@@ -47,6 +46,7 @@ from placement.placers.annealing.timeline import (
     span_of_move,
     try_span,
 )
+from placement.placers.budget import Candidate
 
 # A move that re-simulates more ops than this is tried that much less often.
 USUAL_SPAN = 128

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
+from placement.envs.problem.tables import Tables
 from placement.envs.simulator.state import private_zeros
-from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.loops import inlined
-from placement.graphs.structs import Struct
+from placement.graphs.support.loops import inlined
+from placement.graphs.support.structs import Struct
 
 # The slots of Solution.counters.
 MOVED, FIRST, END, STAMP = range(4)

@@ -7,17 +7,17 @@ from operator import call
 
 import numpy as np
 
-from placement.budget import Budget
-from placement.envs.orders import fastest_seconds
-from placement.envs.plan import Plan
-from placement.envs.problem import Problem
+from placement.envs.hardware.threads import core_count, run_together
+from placement.envs.problem.plan import Plan
+from placement.envs.problem.problem import Problem
+from placement.envs.simulator.orders import fastest_seconds
 from placement.envs.simulator.state import may_overflow
-from placement.envs.threads import core_count, run_together
 from placement.placers.annealing.chain import Chain, Slice
 from placement.placers.annealing.local import LocalChain
 from placement.placers.annealing.whole import WholeChain
 from placement.placers.baselines import single
 from placement.placers.bounds import lower_bound
+from placement.placers.budget import Budget
 from placement.placers.list_scheduling import heft
 from placement.placers.merging import merge_stages, merge_trials
 

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from placement.envs.problem.tables import Tables
 from placement.envs.simulator.cost_model import send, stage_start, transfer_seconds
 from placement.envs.simulator.state import private_zeros
-from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.loops import inlined
-from placement.graphs.structs import Struct
+from placement.graphs.support.loops import inlined
+from placement.graphs.support.structs import Struct
 from placement.placers.annealing.moves import END, FIRST, MOVED, Solution
 
 MAX_DEVICES = 62  # open stages are bits of an integer

@@ -7,16 +7,15 @@ from typing import ClassVar
 
 import numpy as np
 
-from placement.budget import Candidate
-from placement.envs.problem import Problem
+from placement.envs.problem.problem import Problem
+from placement.envs.problem.tables import Tables
 from placement.envs.simulator.batch import count_violations, objective_seconds
 from placement.envs.simulator.memory import measure_memory
 from placement.envs.simulator.staging import make_stages
 from placement.envs.simulator.state import State, new_state
-from placement.envs.tables import Tables
 from placement.graphs.arrays import GraphArrays
-from placement.graphs.loops import compiled, inlined
-from placement.graphs.structs import Struct
+from placement.graphs.support.loops import compiled, inlined
+from placement.graphs.support.structs import Struct
 from placement.placers.annealing.chain import (
     BUSY_WEIGHT,
     PROPOSALS_PER_EVALUATION,
@@ -39,6 +38,7 @@ from placement.placers.annealing.moves import (
     undo,
     uniform,
 )
+from placement.placers.budget import Candidate
 
 # Over a round, the price of a byte that does not fit rises this many times.
 PRICE_RISE = 100.0

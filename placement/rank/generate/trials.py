@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental.layout import Format, Layout
 
 from placement.envs.measure.timer import time_interleaved
-from placement.graphs.errors import PlacementError
+from placement.graphs.support.errors import PlacementError
 from placement.rank.generate.hlo import HloGraph, read_hlo
 from placement.rank.generate.programs import TimedProgram, build
 

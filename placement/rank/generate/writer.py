@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from placement.envs.tuned.space import flags_for
-from placement.envs.workers import Pool
-from placement.graphs import progress
-from placement.graphs.errors import InputError, PlacementError, unknown
-from placement.graphs.files import PathLike, check_writable, naming
+from placement.envs.measure.workers import Pool
+from placement.graphs.support import progress
+from placement.graphs.support.errors import InputError, PlacementError, unknown
+from placement.graphs.support.files import PathLike, check_writable, naming
 from placement.rank.configs import ConfigGraph
 from placement.rank.dataset import save_configs
 from placement.rank.generate.hlo import COLUMNS, MAX_RANK
 from placement.rank.generate.programs import NAMES
 from placement.rank.generate.trials import CompileConfig, ProgramOutline, describe, time_trial
+from placement.tune.jobs.space import flags_for
 
 FOLDERS = {"layout": "layout/cpu/random", "tile": "tile/cpu"}
 VALID_EVERY = 4  # one program in this many goes to the valid split, and the others to train

@@ -12,9 +12,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 import placement as pl
 from benchmarks import estimates_fit, estimates_timings
-from placement.envs.catalogue import device_models
 from placement.envs.costs.estimate import estimate_range
 from placement.envs.costs.kernel_times import KernelTable, gpu_seconds, load_fitted, peak_rate
+from placement.envs.hardware.catalogue import device_models
 from placement.graphs import work
 from placement.graphs.op_kernels import find_kernels
 

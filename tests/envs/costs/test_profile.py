@@ -1,6 +1,5 @@
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,14 +10,15 @@ from placement.envs.costs.estimate import estimate_costs
 from placement.envs.costs.file import load_profile, save_profile
 from placement.envs.costs.fitting import correct_costs
 from placement.envs.costs.profile import profile_costs
-from placement.envs.costs.table import Costs
 from placement.envs.measure.stopwatch import Stopwatch
-from placement.graphs.files import cache_folder
+from placement.envs.problem.costs import Costs
+from placement.graphs.support.files import cache_folder
 from tests import builders
+from tests.conftest import SAMPLES
 from tests.graphs.formats.samples import noise, parse
 from tests.real_devices import CLUSTERS, devices, load, shared_constant
 
-SAMPLE = Path(__file__).parents[2] / "samples" / "profile-v1.json"
+SAMPLE = SAMPLES / "profile-v1.json"
 
 
 @pytest.fixture(scope="module")

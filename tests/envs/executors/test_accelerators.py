@@ -13,7 +13,6 @@ import openvino as ov
 import pytest
 
 import placement as pl
-from placement.envs import accelerators
 from placement.envs.costs.cache import cached
 from placement.envs.executors import (
     backends,
@@ -28,6 +27,7 @@ from placement.envs.executors.backends import kind_of
 from placement.envs.executors.counters import Counters, time_pieces
 from placement.envs.executors.runner import openvino_stage as runner
 from placement.envs.executors.runner.exported import ExportedModel
+from placement.envs.hardware import accelerators
 from placement.envs.measure.timer import time_interleaved
 from placement.export.files import export
 from placement.graphs.formats.pieces import whole

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 
 import placement as pl
-from placement.envs.executors import jax_backend, make_executor, unsplit_plan
-from placement.envs.executors.traced import Task
+from placement.envs.executors import make_executor, unsplit_plan
+from placement.envs.executors.traced import jax_backend
+from placement.envs.executors.traced.stages import Task
 from tests.placing import plan_by, random_plan, real_cluster
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
-JaxExecutor = pytest.importorskip("placement.envs.executors.jax_stages").JaxExecutor
+JaxExecutor = pytest.importorskip("placement.envs.executors.traced.jax_stages").JaxExecutor
 
 CLUSTER = real_cluster("jax", "cpu:0", "cpu:1", "cpu:2")
 Pair = namedtuple("Pair", "first second")

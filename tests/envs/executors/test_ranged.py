@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import placement as pl
 from placement.envs.executors import make_executor
-from placement.envs.plan import Fallback
+from placement.envs.problem.plan import Fallback
 from tests.placing import plan_by, random_plan, real_cluster
 
 TORCH = real_cluster("torch", "cpu", "cpu")

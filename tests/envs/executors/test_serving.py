@@ -16,7 +16,7 @@ from onnx import helper
 
 import placement as pl
 from placement.envs.executors.values import example_inputs
-from placement.envs.plan import Fallback
+from placement.envs.problem.plan import Fallback
 from placement.export.files import export
 from tests.builders import plan_of
 from tests.graphs.formats.samples import as_ir, diamond, noise, parse, run_file, save, shape_arithmetic

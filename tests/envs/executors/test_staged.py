@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import placement as pl
-from placement.envs.executors import compare_outputs, random_inputs, unsplit_plan
+from placement.envs.executors import random_inputs, unsplit_plan
 from placement.envs.executors.cores import core_sets
+from placement.envs.measure.comparison import compare_outputs
 from tests.builders import plan_of, random_order
 from tests.graphs.formats.samples import as_ir, diamond, parse, run_file, running_sum, save
 from tests.real_devices import CLUSTERS, devices, even_problem, load, random_model, shared_constant

@@ -9,7 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import placement as pl
-from placement.envs.executors import make_executor, torch_backend, torch_stages, unsplit_plan
+from placement.envs.executors import make_executor, unsplit_plan
+from placement.envs.executors.traced import torch_backend, torch_stages
 from tests import torch_models
 from tests.builders import MB, two_devices
 from tests.placing import plan_by, random_plan, real_cluster

@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
 
-from placement.envs.executors import compare_outputs, random_inputs
+from placement.envs.executors import random_inputs
 from placement.envs.executors.counters import share_out
 from placement.envs.executors.values import InputChecker, load_inputs
 from placement.envs.measure import timer
+from placement.envs.measure.comparison import compare_outputs
 from placement.envs.measure.timer import Measurement, time_interleaved
-from placement.graphs.errors import InputError
 from placement.graphs.graph import Graph, Op, Tensor
+from placement.graphs.support.errors import InputError
 
 TENSORS = [Tensor("x", 24, (2, 3), "float32"), Tensor("ids", 4, (4,), "int8"), Tensor("y", 4)]
 GRAPH = Graph([Op("op", "Op", ("x", "ids"), ("y",))], TENSORS)

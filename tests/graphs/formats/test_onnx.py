@@ -10,7 +10,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import placement as pl
-from placement.graphs.formats import onnx_data, scratch
+from placement.graphs.formats import scratch
+from placement.graphs.formats.onnx import data as onnx_data
 from placement.graphs.formats.pieces import cut, whole
 from tests.builders import plan_of, two_devices
 from tests.graphs.formats import samples

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import placement as pl
-from placement.budget import Budget
 from placement.envs.costs import profile
+from placement.placers.budget import Budget
 from placement.proof.race import Race
 from placement.report import trace
 from tests.graphs.formats.samples import save

@@ -18,14 +18,14 @@ import placement as pl
 from placement.envs.executors.runner.exported import ExportedModel
 from placement.envs.executors.runner.openvino_stage import openvino_core
 from placement.export import files
-from placement.graphs.formats import onnx_data
+from placement.graphs.formats.onnx import data as onnx_data
 from tests.builders import plan_of, two_devices
-from tests.conftest import ROOT
+from tests.conftest import ROOT, SAMPLES
 from tests.graphs.formats import samples
 from tests.graphs.formats.test_onnx import UNUSUAL
 
 SPLIT = ("A: a", "B: d e", "A: b c", "A: y")
-SAMPLE = Path(__file__).parents[2] / "samples" / "export-v1"
+SAMPLE = SAMPLES / "export-v1"
 
 ALONE = """
 import os, runpy, sys

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import placement as pl
-from placement.graphs import progress
+from placement.graphs.support import progress
 from placement.learn.settings import PRESETS
-from placement.methods import find_placer
+from placement.placers.methods import find_placer
 from tests.builders import MB, MS, chain, diamond, graph_of, random_graph, two_devices
 from tests.real_devices import CLUSTERS, even_problem, load, shared_constant
 

@@ -9,7 +9,7 @@ import torch
 
 import placement as pl
 from placement.envs.gym.observation import COST_COLUMNS
-from placement.envs.threads import one_thread
+from placement.envs.hardware.threads import one_thread
 from placement.graphs.features import FEATURES
 from placement.learn.choices import Choices
 from placement.learn.encoders import ENCODERS

@@ -13,7 +13,7 @@ import safetensors.numpy
 import torch
 
 import placement as pl
-from placement.graphs import progress
+from placement.graphs.support import progress
 from placement.learn.policy_file import FORMAT, read_policy_file
 from tests.conftest import ROOT
 
@@ -67,7 +67,7 @@ def test_a_killed_run_resumes_exactly(cli, tmp_path):
     dies = """if True:
         import os, sys
         from placement.cli import main
-        from placement.graphs import progress
+        from placement.graphs.support import progress
         with progress.listening(lambda status: status.startswith("training: 58%") and os._exit(9)):
             main(sys.argv[1:])
     """

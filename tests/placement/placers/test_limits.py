@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import placement as pl
-from placement.methods import METHODS
+from placement.placers.methods import METHODS
 from tests.builders import MB, MS, chain, diamond, two_devices
 
 every_method = pytest.mark.parametrize("method", METHODS)

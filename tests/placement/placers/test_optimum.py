@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import placement as pl
-from placement.envs.costs.table import Costs
+from placement.envs.problem.costs import Costs
 from placement.envs.simulator.batch import count_violations
 from placement.envs.simulator.cost_model import period_of
 from placement.envs.simulator.memory import measure_memory

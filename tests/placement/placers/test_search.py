@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import placement as pl
-from placement.graphs import progress
+from placement.graphs.support import progress
 from placement.placers.annealing.chain import Slice
 from placement.placers.annealing.local import LocalChain
 from placement.placers.list_scheduling import heft

@@ -8,8 +8,8 @@ import pytest
 import placement as pl
 from placement.envs.executors.runner.exported import ExportedModel
 from placement.envs.executors.runner.onnxruntime_stage import SharedStage
+from placement.envs.hardware.threads import core_count
 from placement.envs.measure.bench import burst_size
-from placement.envs.threads import core_count
 from placement.proof.sharding import apportion, shard_plans, uneven_batches
 from tests.builders import plan_of
 from tests.graphs.formats.samples import noise, parse

@@ -11,9 +11,8 @@ import pytest
 from placement import InputError, load_configs
 from placement.rank import archive
 from placement.rank.dataset import find_files, kaggle_id, save_configs
+from tests.conftest import SAMPLES
 from tests.placement.rank.toys import arrays_of, layout_graph, tile_graph, write
-
-SAMPLES = Path(__file__).parents[2] / "samples"
 
 
 def test_a_layout_file_keeps_small_integers_and_every_nanosecond(tmp_path):

@@ -1,7 +1,6 @@
 import json
 import weakref
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,9 +13,10 @@ from placement.rank.changes import count_changes
 from placement.rank.guide import score_settings
 from placement.rank.metrics import ordered_pair_accuracy
 from placement.rank.stacking import choose_shares
+from tests.conftest import SAMPLES
 from tests.placement.rank.toys import layout_graph, tile_graph, write
 
-SAMPLE = Path(__file__).parents[2] / "samples" / "ranker-v1.safetensors"
+SAMPLE = SAMPLES / "ranker-v1.safetensors"
 SECOND_SAMPLE = SAMPLE.with_name("ranker-v2.safetensors")
 QUICK = {"steps": 100, "width": 16, "learning_rate": 0.02}
 

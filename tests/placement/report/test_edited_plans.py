@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import placement as pl
-from placement.envs.plan import Fallback
+from placement.envs.problem.plan import Fallback
 from tests.builders import CLUSTER_TEXT, plan_of, two_devices
 from tests.graphs.formats.samples import parse, save
 

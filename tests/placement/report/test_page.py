@@ -11,9 +11,9 @@ import pytest
 
 import placement as pl
 from placement.envs.costs.sharded import problem_for
-from placement.envs.plan import Fallback
+from placement.envs.problem.plan import Fallback
 from placement.graphs.rewrites import apply_rewrites
-from placement.graphs.text import format_bytes
+from placement.graphs.support.text import format_bytes
 from placement.report import page, timings
 from placement.report.timeline import EventTimeline
 from placement.report.timings import Timings

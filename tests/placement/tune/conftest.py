@@ -1,6 +1,6 @@
 import pytest
 
-from placement.envs.workers import InProcessPool
+from placement.envs.measure.workers import InProcessPool
 from placement.tune import confirmation, search
 
 

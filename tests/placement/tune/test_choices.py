@@ -6,10 +6,10 @@ import random
 import pytest
 
 from placement import InputError
-from placement.envs.tuned.space import Space, flags_for, read_flag_file
-from placement.envs.tuned.store import CompilerSettings
 from placement.tune.confirmation import decide
 from placement.tune.finals import pick_winner, simplify
+from placement.tune.jobs.space import Space, flags_for, read_flag_file
+from placement.tune.jobs.store import CompilerSettings
 from placement.tune.measuring import Timing
 from placement.tune.strategies import STRATEGIES, propose
 

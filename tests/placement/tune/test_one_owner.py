@@ -13,7 +13,8 @@ import json, os, subprocess, sys
 import jax
 jax.devices()
 import placement as pl
-from placement.envs.executors import jax_backend, unsplit_plan
+from placement.envs.executors import unsplit_plan
+from placement.envs.executors.traced import jax_backend
 from placement.envs.measure.stopwatch import Stopwatch
 from placement.tune import confirmation, search
 from tests.placement.tune.programs import quick

@@ -11,17 +11,17 @@ import numpy as np
 import pytest
 
 import placement as pl
-from placement.envs.tuned.program import load_capture
-from placement.envs.tuned.stablehlo import as_text, without_printed_arrays
-from placement.envs.tuned.store import CompilerSettings, Store
-from placement.envs.tuned.usage import save_records
-from placement.envs.workers import Outcome
+from placement.envs.measure.workers import Outcome
 from placement.tune import xla
 from placement.tune.failures import Failures
+from placement.tune.jobs.program import load_capture
+from placement.tune.jobs.stablehlo import as_text, without_printed_arrays
+from placement.tune.jobs.store import CompilerSettings, Store
+from placement.tune.jobs.usage import save_records
 from placement.tune.runner import TrialRunner
 from placement.tune.workers import TuningWorkers
 from placement.tune.workload import capture_call
-from tests.envs.tuned.entries import entry_for, here
+from tests.placement.tune.jobs.entries import entry_for, here
 from tests.placement.tune.programs import FAST, SLOW, WRONG, settle
 
 pytestmark = pytest.mark.usefixtures("inline")

@@ -1,9 +1,9 @@
 import pytest
 
-from placement.envs.tuned.store import Store
 from placement.tune.failures import kept_failures
+from placement.tune.jobs.store import Store
 from placement.tune.workload import capture_call
-from tests.envs.tuned.entries import entry_for, here
+from tests.placement.tune.jobs.entries import entry_for, here
 from tests.placement.tune.programs import FAST, SLOW, WRONG, X, sized
 
 pytestmark = pytest.mark.usefixtures("inline")

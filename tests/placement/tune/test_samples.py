@@ -3,13 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from placement.envs.tuned.program import load_capture
-from placement.envs.tuned.store import CompilerSettings
+from placement.tune.jobs.program import load_capture
+from placement.tune.jobs.store import CompilerSettings
 from placement.tune.runner import TrialRunner
 from placement.tune.workers import TuningWorkers
 from placement.tune.workload import TuningWorkload
+from tests.conftest import SAMPLES
 
-SAMPLE = Path(__file__).parents[2] / "samples" / "tuning-v1"
+SAMPLE = SAMPLES / "tuning-v1"
 
 
 def test_the_files_of_version_1_still_open_and_their_programs_still_run(cli, inline):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import placement as pl
-from placement.envs.tuned.store import CompilerSettings, Store
-from placement.envs.tuned.usage import save_records
+from placement.tune.jobs.store import CompilerSettings, Store
+from placement.tune.jobs.usage import save_records
 from placement.tune.journal import Journal
 from placement.tune.runner import TrialRunner
 from placement.tune.workers import TuningWorkers

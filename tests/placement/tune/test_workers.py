@@ -6,8 +6,8 @@ import subprocess
 import sys
 import time
 
-from placement.envs.tuned.store import CompilerSettings, Store
 from placement.tune.failures import Failures, read_failure, workload_of
+from placement.tune.jobs.store import CompilerSettings, Store
 from placement.tune.journal import Journal
 from placement.tune.runner import TrialRunner
 from placement.tune.workers import TuningWorkers

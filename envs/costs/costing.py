@@ -1,0 +1,92 @@
+"""The cost step: from a graph and its devices to a problem, by a profile, an estimate or recorded times."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from placement.envs.costs.data_sizes import with_inputs
+from placement.envs.costs.estimate import estimate_costs
+from placement.envs.costs.serving import NEEDS_CLUSTER, serving_costs, with_host
+from placement.envs.problem.cluster import Cluster
+from placement.envs.problem.cluster_file import cluster_from_tables
+from placement.envs.problem.costs import Costs
+from placement.envs.problem.problem import Problem, check_objective
+from placement.envs.problem.rules import find_groups
+from placement.graphs.formats.language.blocks import LanguageGraph
+from placement.graphs.graph import Graph
+from placement.graphs.support.errors import InputError
+
+
+def cost_problem(
+    graph: Graph,
+    cluster: Cluster | None = None,
+    *,
+    costs: Costs | np.ndarray | None = None,
+    objective: str = "latency",
+) -> Problem:
+    """It finds the devices and the costs that it is not given. On real devices, that takes a profile."""
+    check_objective(objective)
+    cluster = with_host(graph, default_cluster(graph) if cluster is None else cluster)
+    if costs is None:
+        find_groups(graph, cluster)  # a mistyped rule should not wait for a profile
+        costs = find_costs(graph, cluster)
+    return Problem(graph, cluster, costs=costs, objective=objective)
+
+
+def default_cluster(graph: Graph) -> Cluster:
+    """The file's own devices, or else this machine's."""
+    if graph.source.cluster is not None:
+        return cluster_from_tables(graph.source.cluster)
+    if isinstance(graph, LanguageGraph):
+        raise InputError(NEEDS_CLUSTER)
+    if graph.source.model is None:
+        raise InputError(f"{graph.name} holds costs and no model to run; describe its devices with --cluster")
+    from placement.envs.hardware.discovery import find_cluster
+
+    return find_cluster(graph)
+
+
+def find_costs(graph: Graph, cluster: Cluster) -> Costs:
+    """Recorded times where the graph has them; else profiled on real devices, estimated on described ones."""
+    if isinstance(graph, LanguageGraph):
+        return serving_costs(graph, cluster)
+    if all(op.seconds is not None for op in graph.ops):
+        return _recorded_costs(graph, cluster)
+    if any(device.backend is not None for device in cluster.devices):
+        from placement.envs.costs.profile import profile_costs
+
+        return profile_costs(graph, cluster)
+    return estimate_costs(graph, cluster)
+
+
+def _recorded_costs(graph: Graph, cluster: Cluster) -> Costs:
+    seconds = np.tile([[op.seconds] for op in graph.ops], len(cluster)).astype(np.float64)
+    if (host := cluster.host_index) >= 0:
+        seconds[:, host] = [op.seconds if op.host_seconds is None else op.host_seconds for op in graph.ops]
+    source = "modelled" if graph.source.format == "generated" else "recorded"
+    return Costs(seconds / [device.speed for device in cluster.devices], (source,) * len(cluster))
+
+
+class AutoProblem(Problem):
+    """What a placer is given. This is `pl.Problem`, which takes the cost step as it is made.
+
+    With no `cluster`, the graph file's own devices are used, or else those of this machine. `costs` may be
+    an (ops, devices) table of seconds, with inf where a device cannot run an op. `inputs` are example arrays
+    by name: plans are measured on them, and they give the sizes of tensors that depend on the data.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        cluster: Cluster | None = None,
+        *,
+        costs: Costs | np.ndarray | None = None,
+        objective: str = "latency",
+        inputs: Mapping[str, Any] | None = None,
+    ) -> None:
+        if inputs is not None:
+            from placement.envs.executors.values import InputChecker
+
+            graph = with_inputs(graph, InputChecker(graph)(inputs))
+        vars(self).update(vars(cost_problem(graph, cluster, costs=costs, objective=objective)))

@@ -1,0 +1,1 @@
+"""Running the plans of JAX and PyTorch models."""

@@ -1,0 +1,1 @@
+"""OpenVINO IR models: their graph, and the sub-models cut from them."""

@@ -1,0 +1,1 @@
+"""Planning for language models, and generating with the plan."""
