@@ -29,7 +29,8 @@ def openvino_call(path, shapes=None):
     model = core.read_model(path)
     if shapes is not None:
         model.reshape({name: list(shape) for name, shape in shapes.items()})
-    request = core.compile_model(model, "CPU", {"PERFORMANCE_HINT": "LATENCY"}).create_infer_request()
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}  # the plan's precision
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
     return partial(request.infer, share_inputs=True, share_outputs=True)
 
 

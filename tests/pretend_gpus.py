@@ -39,8 +39,9 @@ class Stream:
             work.is_awaited = True
 
     def queue(self, name, inputs, result):
-        """Also a view, or an op in place, counts as writing its result."""
-        made = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+        """An op in place counts as writing its result. A view queues no work."""
+        read = [] if name.partition(".")[0].endswith("_") else list(map(_storage_of, inputs))
+        made = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor) and _storage_of(x) not in read]
         if made:
             for maker in filter(None, map(maker_of, inputs)):
                 assert maker.is_awaited or maker in self.after, f"{name} may run before {maker.name} ends"
@@ -77,9 +78,13 @@ def _record_stream(tensor, stream):
     assert device_of(tensor) == stream.device
 
 
-def maker_of(tensor):
+def _storage_of(tensor):
     with torch._C.DisableTorchFunction():
-        return getattr(tensor.untyped_storage(), "pretend_maker", None)
+        return tensor.untyped_storage()
+
+
+def maker_of(tensor):
+    return getattr(_storage_of(tensor), "pretend_maker", None)
 
 
 def _queue_copy(source, target, tensor, copy, non_blocking):

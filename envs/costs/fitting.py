@@ -43,8 +43,7 @@ def correct_costs(
     """
     from scipy.optimize import least_squares
 
-    from placement.envs.simulator.batch import write_plan
-    from placement.envs.simulator.timing import period_of, run_stages
+    from placement.envs.simulator.batch import objective_seconds, write_plan
 
     graph, tables = problem.graph, problem.tables
     _, kind = np.unique([kind_of(device) for device in problem.cluster.devices], return_inverse=True)
@@ -68,8 +67,7 @@ def correct_costs(
         trial = tables._replace(has_cut_costs=True, **scaled(deviations))
         predicted = []
         for plan, state in zip(plans, states, strict=True):
-            latency = run_stages(graph.arrays, trial, state, len(plan.stages))
-            predicted.append(period_of(trial, state, latency) if trial.throughput else latency)
+            predicted.append(objective_seconds(graph.arrays, trial, state, len(plan.stages)))
         return np.concatenate([np.log(np.divide(predicted, measured)) / noise, deviations])
 
     best = scaled(least_squares(residuals, np.zeros(len(sigmas)), max_nfev=50).x)

@@ -85,7 +85,7 @@ class Loop:
         return self.function.__qualname__
 
     @cached_property
-    def source(self) -> loop_cache.Source:
+    def source(self) -> loop_cache.LoopSource:
         return loop_cache.describe(self.function)
 
     def _interpret(self, *arguments: Any) -> Any:

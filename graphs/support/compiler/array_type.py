@@ -1,7 +1,7 @@
 """The type of an array in a compiled loop, whose indices are never negative.
 
 Numba tests each signed index, in case it counts from the end. That takes a simulation 1.7 to 2.2 times as
-long, so here every index is unsigned. tests/graphs/support/test_loops.py checks that no loop uses a negative one.
+long, so here every index is unsigned. test_loops.py checks that no loop uses a negative one.
 """
 
 import operator
@@ -12,7 +12,7 @@ from numba.extending import lower_builtin, models, register_model
 
 
 class ForwardArray(types.Array):
-    def copy(self, *changes: Any, **named: Any) -> "ForwardArray":
+    def copy(self, *changes: Any, **named: Any) -> Any:
         """Numba calls this for the type of a row or a slice."""
         return forward_array(super().copy(*changes, **named))
 

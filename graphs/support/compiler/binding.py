@@ -32,7 +32,7 @@ _lock = threading.Lock()
 _shared: dict[Callable, "_Callee"] = {}
 
 
-def machine_code(function: Callable, source: loop_cache.Source, arguments: tuple) -> Callable:
+def machine_code(function: Callable, source: loop_cache.LoopSource, arguments: tuple) -> Callable:
     """The loop for arguments of these types, from the disk or newly compiled."""
     if _config.DISABLE_JIT:
         return function
@@ -54,7 +54,7 @@ _with_deep_stack.__code__ = _with_deep_stack.__code__.replace(co_stacksize=2**17
 
 
 @cache
-def _load(function: Callable, source: loop_cache.Source, signature: tuple) -> Callable:
+def _load(function: Callable, source: loop_cache.LoopSource, signature: tuple) -> Callable:
     with without_collecting(), event.install_listener("numba:compile", _Progress(source.name)):
         bound = _bind(function, caller_counts(function))
         try:
@@ -110,7 +110,7 @@ register_model(_Callee)(models.OpaqueModel)
 typeof_impl.register(_Callee, lambda callee, context: callee)
 
 
-def _through_cache(function: Callable, options: dict, signature: tuple, source: loop_cache.Source) -> Any:
+def _through_cache(function: Callable, options: dict, signature: tuple, source: loop_cache.LoopSource) -> Any:
     """Numba's cache sees no change to a callee in another file, and runs damaged code.
 
     So it works in a temporary folder, whose files cache.py keeps and checks.

@@ -23,13 +23,13 @@ COMPILER_FILES = ("binding.py", "array_type.py", "struct_type.py")
 CHECKSUM_BYTES = 32
 
 
-class Source(NamedTuple):
+class LoopSource(NamedTuple):
     name: str
     digest: str  # of the loop, the functions that it calls, and the constants that they read
     functions: int  # itself included
 
 
-def describe(function: Callable) -> Source:
+def describe(function: Callable) -> LoopSource:
     reached = caller_counts(function)
     facts: list[Any] = [sys.version, *((HERE / name).read_bytes() for name in COMPILER_FILES)]
     for part in reached:
@@ -41,7 +41,7 @@ def describe(function: Callable) -> Source:
                 facts += [value.dtype, value.shape, value.tobytes()]
             else:
                 facts.append(getattr(value, "__name__", value))
-    return Source(function.__name__, hashlib.sha256(repr(facts).encode()).hexdigest()[:24], len(reached))
+    return LoopSource(function.__name__, hashlib.sha256(repr(facts).encode()).hexdigest()[:24], len(reached))
 
 
 def _ingredients(code: CodeType, names: dict[str, Any]) -> Iterator[Any]:
@@ -63,17 +63,17 @@ def _folders() -> Iterator[Path]:
         yield cache_folder("compiled")
 
 
-def _file_name(source: Source, variant: str) -> str:
+def _file_name(source: LoopSource, variant: str) -> str:
     return f"{source.name}-{source.digest}-{variant}.nbc"
 
 
-def has(source: Source) -> bool:
+def has(source: LoopSource) -> bool:
     with suppress(OSError):
         return any(any(folder.glob(_file_name(source, "*"))) for folder in _folders())
     return False
 
 
-def read(source: Source, variant: str) -> bytes | None:
+def read(source: LoopSource, variant: str) -> bytes | None:
     for folder in _folders():
         with suppress(OSError):
             kept = (folder / _file_name(source, variant)).read_bytes()
@@ -82,7 +82,7 @@ def read(source: Source, variant: str) -> bytes | None:
     return None
 
 
-def write(source: Source, variant: str, code: bytes) -> None:
+def write(source: LoopSource, variant: str, code: bytes) -> None:
     for folder in _folders():
         with suppress(OSError, InputError):
             folder.mkdir(parents=True, exist_ok=True)

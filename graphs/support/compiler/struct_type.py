@@ -2,7 +2,7 @@
 
 import hashlib
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from llvmlite import ir
 from numba import from_dtype, types
@@ -55,7 +55,7 @@ register_model(StructType)(models.OpaqueModel)
 class _Fields(AttributeTemplate):
     key = StructType
 
-    def generic_resolve(self, struct: StructType, name: str) -> types.Type | None:
+    def generic_resolve(self, struct: StructType, name: str) -> types.Type | None:  # type: ignore[override]
         return struct.members[name][1] if name in struct.members else None
 
 
@@ -98,7 +98,7 @@ def _unbox(struct: StructType, value: Any, c: Any) -> NativeValue:
     return NativeValue(pointer)
 
 
-@intrinsic
+@cast(Any, intrinsic)  # callers leave out the typing context
 def struct_at(typing_context: Any, like: StructType, address: types.Integer) -> Any:
     """In a compiled loop: the struct at an `address`, which must be alive and have the layout of `like`."""
 

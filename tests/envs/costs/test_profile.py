@@ -55,7 +55,7 @@ def test_a_damaged_cache_is_measured_again(graph, tmp_path, monkeypatch):
     for path, text in zip(entries, ("", "[]", '{"result": {"seconds": [1]}, "digest": "x"}'), strict=True):
         path.write_text(text)
     assert np.isfinite(profile_costs(graph, cluster).seconds).all()
-    assert all(json.loads(path.read_text())["version"] == 1 for path in entries)
+    assert all(json.loads(path.read_text())["result"] for path in entries)
 
 
 def test_described_devices_are_estimated_and_given_figures_win(problem):

@@ -104,7 +104,7 @@ UNUSUAL = {
     "sizes from the data": """g (float[6] x) => (int64[1, n] y) {
         r = Relu(x)  i = NonZero(r)  y = Add(i, i) }""",
     "half precision": """g (float[6] x) => (float[6] y) {
-        h = Cast<to=10>(x)  d = Cast<to=11>(h)  y = Cast<to=1>(d) }""",
+        h = Cast<to=10>(x)  n = Neg(h)  y = Cast<to=1>(n) }""",
     "no elements": "g (float[0, 3] x) => (float[0, 3] y) { r = Relu(x)  y = Neg(r) }",
     "an input as an output": "g (float[6] x) => (float[6] y, float[6] x) { r = Relu(x)  y = Neg(r) }",
     "an unused input": "g (float[6] u, float x) => (float y) { r = Relu(x)  y = Neg(r) }",

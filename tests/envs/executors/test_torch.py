@@ -142,7 +142,7 @@ def test_a_copy_between_gpus_waits_for_neither_ones_other_work(gpus):
     plan = pl.Plan([pl.Stage("B", exp), pl.Stage("B", sin), pl.Stage("C", tanh), pl.Stage("C", cos)])
     with gpus:
         runnable = make_executor(graph, WITH_GPUS)(plan)
-        runnable._awaited[3].append(1)  # as on real GPUs, whose threads run far ahead of them
+        runnable._awaited[3].add(1)  # as on real GPUs, whose threads run far ahead of them
         made = list(map(maker_of, runnable.call_model((torch.ones(4).to("cuda:1"),), {})))
     (copy,) = (w for w in made[2].after if w.name == "copy" and any("exp" in x.name for x in w.after))
     assert {work.name.partition(".")[0] for work in copy.after} == {"copy", "exp"}
@@ -204,7 +204,7 @@ class Irregular(nn.Module):
 def test_branches_recurrence_and_sizes_that_depend_on_the_data():
     model, x = Irregular(), torch.ones(3, 2)
     graph = pl.trace(model, (x, x))  # one tensor twice is still two inputs
-    assert "depend on the data" in graph.source.notes[0]
+    assert not graph.source.notes  # x[x > 0] is no larger than x, so nothing is guessed
     runnable = compile_at_random(np.random.default_rng(0), graph, CPUS)
     for args in ((x, 2 * x), (torch.tensor([[-9.0, 1], [2, 0], [0, 0]]), x)):
         assert_close(runnable.call_model(args, {}), model(*args))
