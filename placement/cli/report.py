@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     from placement.envs.costs.serving import problem_of_plan
     from placement.envs.simulator import simulate
     from placement.graphs.formats.language.blocks import LanguageGraph
-    from placement.report import page, remarks, timings, trace, verdict
+    from placement.report import limits, page, remarks, timings, trace, verdict
     from placement.report.timeline import EventTimeline
 
     problem, plan = load_problem_and_plan(args)
@@ -61,6 +61,7 @@ def run(args: argparse.Namespace) -> int:
     sentence, remarked = verdict.verdict(timeline, timed), remarks.remarks(timeline, timed)
     if args.json:
         figures = {"predicted_seconds": schedule.seconds, "measured_seconds": timed.plan}
+        figures["feasible"] = not limits.violations_of(timeline)
         say_json(
             {"report": args.output, "trace": args.trace, "verdict": sentence, "remarks": remarked, **figures}
         )

@@ -10,17 +10,18 @@ from placement.graphs.ops import BOUND, RUN
 from placement.graphs.support.text import format_bytes, printable
 from placement.report.language import summarise_language
 from placement.report.layout import lay_out
+from placement.report.limits import peaks_of
 from placement.report.timeline import Event, EventTimeline
 
-# Okabe and Ito's palette, whose colours stay distinct to colour-blind readers.
-COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#b8a800", "#7f7f7f")
+# Okabe and Ito's palette, distinct to colour-blind readers, and a purple. Grey is kept for a mix.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#b8a800", "#6a3d9a")
 
 
 def describe_devices(timeline: EventTimeline) -> list[dict[str, Any]]:
     """Colours go to the devices in use first."""
     problem, busy = timeline.problem, timeline.busy_seconds()
     ops, stages = Counter(timeline.device_of.tolist()), Counter(stage.device for stage in timeline.stages)
-    language = summarise_language(timeline)
+    peaks = peaks_of(timeline)
     turn = sorted(range(len(problem.cluster)), key=lambda device: device not in ops)
     return [
         {
@@ -29,10 +30,9 @@ def describe_devices(timeline: EventTimeline) -> list[dict[str, Any]]:
             "ops": ops[index],
             "stages": stages[index],
             "busy": float(busy[index]),
-            "peak": language.plan.memory[device.name].total
-            if language
-            else timeline.schedule.peak_memory[device.name],
+            "peak": peaks[index],
             "limit": None if device.memory is None else device.memory - device.reserve,
+            "reserve": device.reserve,
             "costs": problem.costs.sources[index],
             "error": problem.costs.error[index] if problem.costs.error else None,
         }
@@ -58,6 +58,7 @@ def size_text(tensor: Tensor) -> str:
 def chart_data(timeline: EventTimeline, devices: list[dict[str, Any]]) -> dict[str, Any]:
     graph, plan = timeline.problem.graph, timeline.schedule.plan
     number = {name: index for index, name in enumerate(graph.tensors)}
+    column = {name: index for index, name in enumerate(timeline.problem.cluster.names)}
     return {
         "devices": devices,
         "palette": COLOURS,
@@ -78,7 +79,10 @@ def chart_data(timeline: EventTimeline, devices: list[dict[str, Any]]) -> dict[s
             for event, stage in zip(timeline.stages, plan.stages, strict=True)
         ],
         "path": [_event(step) for step in timeline.critical_path],
-        "transfers": [_event(transfer) for transfer in timeline.transfers],
+        "transfers": [
+            _event(event) | {"tensor": number[sent.tensor], "target": column[sent.target]}
+            for event, sent in zip(timeline.transfers, timeline.schedule.transfers, strict=True)
+        ],
         "crossings": [
             {
                 "tensor": number[crossing.tensor],

@@ -11,12 +11,13 @@ const timeAxis = () => ({
   zeroline: false,
 });
 
+const events = [...data.stages, ...data.transfers];
+const isStage = (event) => event.device !== null;
+
 function drawTimeline() {
   const links = [...new Set(data.transfers.map((transfer) => transfer.track))].sort();
   const tracks = [...used.map((device) => device.name), ...links];
   const rowOf = new Map(tracks.map((track, row) => [track, row]));
-  const events = [...data.stages, ...data.transfers];
-  const isStage = (event) => event.device !== null;
   const colour = (event) => (isStage(event) ? data.devices[event.device].colour : "#c0392b");
   const describe = (event) => {
     const lines = [
@@ -41,6 +42,14 @@ function drawTimeline() {
       line: { width: 1, color: events.map((event) => tint(colour(event), event.critical ? 1 : 0.6)) },
     },
   };
+  // Unseen points, by which the pointer finds a bar that is too thin to hit.
+  const handles = {
+    mode: "none",
+    x: events.map((event) => ((event.start + event.end) / 2) * PER_SECOND),
+    y: bars.y,
+    hovertext: bars.hovertext,
+    hoverinfo: "text",
+  };
   const steps = data.path;
   const path = {
     mode: "lines",
@@ -50,7 +59,8 @@ function drawTimeline() {
     hoverinfo: "skip",
   };
   const height = 36 + tracks.length * (tracks.length > 8 ? 22 : 30);
-  return draw("timeline", [bars, path], { height, barmode: "overlay", xaxis: timeAxis(), yaxis: rowAxis(tracks) });
+  const layout = { height, barmode: "overlay", hoverdistance: 8, xaxis: timeAxis(), yaxis: rowAxis(tracks) };
+  return draw("timeline", [bars, handles, path], layout);
 }
 
 // Where every device has a limit, the axis is the share of it, so that a small device shows beside a large one.

@@ -61,6 +61,6 @@ function draw(id, traces, layout) {
     hoverlabel: { bgcolor: "white", bordercolor: "#b9c1cc", font: { color: INK }, align: "left" },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
   };
-  const config = { displayModeBar: false, responsive: true, showTips: false, typesetMath: false };
+  const config = { displayModeBar: false, responsive: true, showTips: false, doubleClick: "reset", typesetMath: false };
   return Plotly.react(id, traces, { ...shared, ...layout }, config);
 }

@@ -24,7 +24,7 @@ const view = { from: -0.5, to: columnCount - 0.5, matches: [], chosen: -1, nodes
 const widthPixels = () => Math.max(GROUP_PIXELS, byId("graph").clientWidth);
 const rowPixels = () => (view.grouped ? 84 : 40);
 
-const confidenceOf = (members) => total(members.map((op) => policy.confidence[op])) / members.length;
+const confidenceOf = (members) => members.reduce((least, op) => Math.min(least, policy.confidence[op]), 1);
 
 // Colours by the shard or group of each op, where -1 is none.
 function byMembership(numbers, noun, legend) {
@@ -45,13 +45,13 @@ const COLOURINGS = {
     figure: (node) => time(node.seconds),
     legend: () => (view.grouped ? "Darker ones take longer." : ""),
   },
-  shard: byMembership(data.shards, "shard", "Grey ops belong to no one shard."),
+  shard: byMembership(data.shards, "shard", "Grey is a mix of shards, or what they share."),
   group: byMembership(policy?.groups, "group", "The policy placed each of its groups as one. Colours repeat, and a mix is grey."),
   confidence: {
     colour: () => "#d55e00",
     strength: (node) => 0.08 + 0.72 * (1 - confidenceOf(node.members)),
-    figure: (node) => `${percent(confidenceOf(node.members))} sure`,
-    legend: () => "Darker is less sure: the figure is the probability that the policy gave the chosen device.",
+    figure: (node) => `${node.members.length > 1 ? "least " : ""}${percent(confidenceOf(node.members))} sure`,
+    legend: () => `Darker is less sure: the figure is the probability that the policy gave ${view.grouped ? "the device of the box's least sure op" : "the chosen device"}.`,
   },
 };
 

@@ -23,12 +23,20 @@ function areParallel(scopes) {
   return total(scopes.map(columnsOf)) > 1.5 * columnsOf(scopes.flat());
 }
 
-// One name, or the first and last of a run: of the scopes that the ops fill, or else of the ops themselves.
-// A "*" stands for scopes that lie side by side.
+const ends = (items) => [...new Set([items[0], items.at(-1)])];
+
+// One name, or the first and last of a run. An op with weights that lies in no scope, such as an embedding, is
+// named where it begins or ends the run.
 function contentsOf(members) {
-  const ends = (items) => [...new Set([items[0], items.at(-1)])];
+  const inOrder = members.toSorted((a, b) => ops.column[a] - ops.column[b]);
+  const own = (op) => (!scopesOf[op].length && ops.weights[op] ? [ops.name[op]] : []);
+  return ends([...own(inOrder[0]), ...scopesFilledBy(inOrder), ...own(inOrder.at(-1))]);
+}
+
+// The scopes that the ops fill, or else the ops themselves. A "*" stands for scopes that lie side by side.
+function scopesFilledBy(members) {
   const path = [];
-  let inside = members.toSorted((a, b) => ops.column[a] - ops.column[b]);
+  let inside = members;
   // A numbered block that is mostly here says more than the list of its parts.
   const isBlock = () => /\d$/.test(path.at(-1) ?? "") && 2 * inside.length >= (scopeSizes.get(path.join("/")) ?? 0);
   while (members.length > 1) {

@@ -23,8 +23,6 @@ class LanguageSummary:
         return f"{rate:,.{2 if rate < 10 else 1}f}"
 
     def verdict(self) -> str:
-        if self.plan.violations:
-            return f"This plan breaks a hard limit: {'; '.join(self.plan.violations)}."
         if self.in_order is None:
             against = "Filling the devices in order with whole layers does not fit"
         elif self.in_order.holds == self.plan.holds:

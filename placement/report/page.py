@@ -13,12 +13,22 @@ from placement.graphs.support.text import format_bytes, format_seconds, printabl
 from placement.report.bottleneck import find_bottleneck
 from placement.report.chart_data import chart_data, describe_devices, is_sized
 from placement.report.language import summarise_language
+from placement.report.limits import binding_limits, violations_of
 from placement.report.remarks import remarks
 from placement.report.timeline import EventTimeline
 from placement.report.timings import Timings
 from placement.report.verdict import compare, format_rate, format_sizes, likely_range, verdict
 
-SCRIPTS = ("common.js", "charts.js", "groups.js", "graph.js", "selection.js", "tables.js", "start.js")
+SCRIPTS = (
+    "common.js",
+    "charts.js",
+    "groups.js",
+    "graph.js",
+    "selection.js",
+    "tables.js",
+    "touch.js",
+    "start.js",
+)
 
 
 def render(timeline: EventTimeline, timings: Timings) -> str:
@@ -32,6 +42,8 @@ def render(timeline: EventTimeline, timings: Timings) -> str:
             schedule=timeline.schedule,
             bottleneck=find_bottleneck(timeline) if problem.objective == "throughput" else None,
             verdict=verdict(timeline, timings),
+            is_broken=bool(violations_of(timeline)),
+            limits=binding_limits(timeline),
             remarks=remarks(timeline, timings),
             options=compare(timeline, timings),
             timings=timings,
@@ -75,7 +87,11 @@ def _templates() -> jinja2.Environment:
 
 
 def _format_share(share: float) -> str:
-    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+    """Never rounded to none or to all."""
+    text = f"{share:.0%}"
+    if text == "100%" and abs(share - 1) > 1e-12:
+        return ">99%" if share < 1 else ">100%"
+    return "<1%" if text == "0%" and share > 0 else text
 
 
 def _mark_commands(text: str) -> Markup:

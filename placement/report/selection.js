@@ -60,6 +60,32 @@ function policyDetails(op) {
   return ["The policy put it in ", mark, `, with ${percent(policy.confidence[op])} confidence in this device`];
 }
 
+// Shown under the timeline, and not in the graph, so that the page holds still for a second click.
+function showEvent(event) {
+  let contents;
+  if (isStage(event)) {
+    contents = [`It has ${counted(event.ops.length, "op")}: `, separated(ends(event.ops).map((op) => opLink(op)), " to ")];
+  } else {
+    const readers = [...new Set(readersOf[event.tensor])].filter((op) => ops.device[op] === event.target);
+    const maker = opLink(tensors.maker[event.tensor]);
+    contents = [`Size ${tensors.size[event.tensor]}, from `, maker, " to ", separated(readers.map((op) => opLink(op)))];
+  }
+  const when = `predicted ${time(event.end - event.start)}, from ${time(event.start)}${event.critical ? ", on the critical path" : ""}`;
+  byId("event").replaceChildren(element("strong", {}, `${event.name}, ${event.track}`), element("span", {}, `: ${when}. `, contents));
+}
+
+// A language model's layers are one tab stop, and the arrow keys move within it.
+function onLayerKey(key) {
+  const links = [...byId("layers").querySelectorAll("a")];
+  const at = links.indexOf(key.target);
+  const places = { ArrowRight: at + 1, ArrowDown: at + 1, ArrowLeft: at - 1, ArrowUp: at - 1, Home: 0, End: links.length - 1 };
+  if (!(key.key in places) || key.altKey || key.ctrlKey || key.metaKey) return;
+  key.preventDefault();
+  const next = links[places[key.key]] ?? key.target;
+  for (const link of links) link.tabIndex = link === next ? 0 : -1;
+  next.focus();
+}
+
 function choose(op) {
   view.chosen = op;
   byId("details").hidden = false;

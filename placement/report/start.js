@@ -31,16 +31,16 @@ const drawFirstView = () => show(0, narrow.matches ? readableColumns() : columnC
 async function start() {
   makeStageTable();
   if (data.crossings.length) makeTransferTable();
+  if (policy) makeDoubtTable();
   const [graph, timeline] = await Promise.all([drawFirstView(), drawTimeline(), drawMemory()]);
   connectGraph(graph);
   if (byId("memory")) {
     linkTime("timeline", "memory");
     linkTime("memory", "timeline");
   }
-  timeline.on("plotly_click", (click) => {
-    const stage = data.stages[click.points[0].pointIndex];
-    if (stage) choose(stage.ops[0]);
-  });
+  timeline.on("plotly_click", (click) => showEvent(events[click.points[0].pointIndex]));
+  byId("layers")?.addEventListener("keydown", onLayerKey);
+  document.querySelectorAll(".js-plotly-plot").forEach(shareTouches);
   narrow.onchange = () => [view.chosen < 0 ? drawFirstView() : showOp(view.chosen), drawTimeline(), drawMemory()];
   document.body.dataset.ready = "true";
 }

@@ -1,15 +1,30 @@
 "use strict";
-// The tables of stages and transfers, which sort and filter.
+// The long tables, which sort and filter.
 
 const PAGE_ROWS = 500; // drawn at once, since a browser slows down with many more
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
+// A filter takes the timeline's own labels. "A → B" and "stage 3" each become one word, so that they do not
+// also find "B → A" and "stage 31".
+const asWords = (text) =>
+  text
+    .toLowerCase()
+    .replace(/\s*(→|->)\s*/g, "→")
+    .replace(/\bstage (\d+)\b/g, "stage\0$1\0")
+    .replace(/(on the )?critical path/g, "critical")
+    .split(/[\s,…]+/)
+    .filter(Boolean);
+
 // A column has a title, a `value` to sort by, and perhaps a `cell` to show in its place.
 // Numbers sort largest first unless the column is `ascending`. Sorting and filtering take in every row.
-function makeTable(id, rows, columns, words, sortedBy) {
+function makeTable(id, noun, rows, columns, words, sortedBy) {
   const order = {};
   let limit = PAGE_ROWS;
   const body = element("tbody", {});
+  const texts = []; // of each row, made when it is first filtered
+  const has = (row, at, word) =>
+    (row.critical && word.length > 3 && "critical".startsWith(word)) ||
+    (texts[at] ??= asWords(words(row).join(", ")).join(" ")).includes(word);
   const headings = columns.map((column) => {
     const button = element("button", { onclick: () => sort(column) }, column.title);
     return element("th", { scope: "col", className: column.numeric ? "n" : "" }, button);
@@ -34,14 +49,19 @@ function makeTable(id, rows, columns, words, sortedBy) {
   }
 
   function fill() {
-    const wanted = byId(`${id}-filter`).value.toLowerCase().split(/\s+/).filter(Boolean);
-    const kept = rows.filter((row) => wanted.every((word) => words(row).some((text) => text.toLowerCase().includes(word))));
+    const wanted = asWords(byId(`${id}-filter`).value);
+    const kept = rows.filter((row, at) => wanted.every((word) => has(row, at, word)));
     const { value, numeric } = order.column;
     kept.sort((a, b) => order.sign * (numeric ? value(a) - value(b) : byName(value(a), value(b))));
     const shown = kept.slice(0, limit);
     body.replaceChildren(...shown.map((row) => element("tr", {}, columns.map((column) => cell(row, column)))));
-    const counts = [shown, rows].map(({ length }) => length.toLocaleString("en"));
-    byId(`${id}-count`).textContent = shown.length < rows.length ? `${counts.join(" of ")} shown` : "";
+    const count = ({ length }) => length.toLocaleString("en");
+    const counts = [
+      `${wanted.length ? `${count(kept)} of ` : ""}${counted(rows.length, noun)}`,
+      columns.includes(CRITICAL) && `${count(kept.filter((row) => row.critical))} critical`,
+      shown.length < kept.length && `the first ${count(shown)} shown`,
+    ];
+    byId(`${id}-count`).textContent = counts.filter(Boolean).join(", ");
     byId(`${id}-more`).hidden = shown.length === kept.length;
   }
 
@@ -77,7 +97,7 @@ function makeStageTable() {
     CRITICAL,
     { title: "Ops", long: true, unlabelled: true, value: (stage) => String(stage.ops.length), cell: opList },
   ];
-  makeTable("stages", data.stages, columns, (stage) => [stage.name, stage.track, ...stage.ops.map((op) => ops.name[op])], "Stage");
+  makeTable("stages", "stage", data.stages, columns, (stage) => [stage.name, stage.track, ...stage.ops.map((op) => ops.name[op])], "Stage");
 }
 
 function makeTransferTable() {
@@ -95,5 +115,18 @@ function makeTransferTable() {
     ...(data.crossings.some((row) => row.cut) ? [timeColumn("Lost fusion", (row) => row.cut)] : []),
     CRITICAL,
   ];
-  makeTable("crossings", data.crossings, columns, (row) => names.map((column) => column.value(row)), "Copy time");
+  const words = (row) => [tensors.name[row.tensor], ops.name[maker(row)], `${row.source} → ${row.target}`];
+  makeTable("crossings", "transfer", data.crossings, columns, words, CRITICAL.title); // the rows come longest first
+}
+
+function makeDoubtTable() {
+  const rows = everyOp.map((op) => ({ op, device: bands.get(ops.device[op]).name, sure: policy.confidence[op] }));
+  const columns = [
+    { title: "Op", long: true, unlabelled: true, value: ({ op }) => ops.name[op], cell: ({ op }) => opLink(op) },
+    { title: "Device", value: (row) => row.device },
+    { title: "Group", numeric: true, ascending: true, value: ({ op }) => policy.groups[op] },
+    timeColumn("Time", ({ op }) => ops.seconds[op]),
+    { title: "Confidence", numeric: true, ascending: true, value: (row) => row.sure, cell: (row) => percent(row.sure) },
+  ];
+  makeTable("doubts", "op", rows, columns, ({ op, device }) => [ops.name[op], ops.type[op], device], "Confidence");
 }

@@ -44,6 +44,7 @@ class Timings:
     notes: tuple[str, ...] = ()
     by_size: tuple[TimedPair, ...] = ()  # across a range; `plan` is the last of them
     busy: TimedPair | None = None  # while another program used a core
+    earlier: Mapping[str, float] = field(default_factory=dict)  # other devices alone, from runs of their own
 
 
 def _is_time(value: Any) -> TypeGuard[float]:
@@ -70,14 +71,16 @@ def stored(problem: Problem, plan: Plan) -> Timings:
     unsplit = {baseline: seconds} if baseline in cluster.names and _is_time(seconds) else {}
     notes: list = results["notes"] if isinstance(results.get("notes"), list) else []
     sizes: list = results["sizes"] if isinstance(results.get("sizes"), list) else []
+    alone, splits = _trials(problem, results.get("trials"))
     return Timings(
         results["measured_seconds"],
         unsplit,
-        _split_speedups(problem, results.get("trials")),
+        tuple(min(alone.values()) / seconds for seconds in splits) if alone else (),
         "Measured in one run, when the plan was made.",
         notes=tuple(map(str, notes)),
         by_size=tuple(filter(None, map(_timed_pair, sizes))),
         busy=_timed_pair(results, "busy_"),
+        earlier={name: seconds for name, seconds in alone.items() if name not in unsplit},
     )
 
 
@@ -93,15 +96,15 @@ def _timed_pair(row: Any, prefix: str = "") -> TimedPair | None:
     )
 
 
-def _split_speedups(problem: Problem, trials: Any) -> tuple[float, ...]:
-    """The trials come from earlier runs than the plan's own time, so only their ratios are of use."""
+def _trials(problem: Problem, trials: Any) -> tuple[dict[str, float], list[float]]:
+    """The times of each device alone, and of the splits. They come from earlier runs than the plan's own."""
     listed = [trial for trial in trials if isinstance(trial, dict)] if isinstance(trials, list) else []
     timed = [
         (str(t.get("plan")), t["measured_seconds"]) for t in listed if _is_time(t.get("measured_seconds"))
     ]
-    labels = {describe(unsplit_plan(problem.graph, name)) for name in problem.cluster.names}
-    best = min((seconds for label, seconds in timed if label in labels), default=None)
-    return () if best is None else tuple(best / seconds for label, seconds in timed if label not in labels)
+    device = {describe(unsplit_plan(problem.graph, name)): name for name in problem.cluster.names}
+    alone = {device[label]: seconds for label, seconds in timed if label in device}
+    return alone, [seconds for label, seconds in timed if label not in device]
 
 
 def measure(problem: Problem, plan: Plan) -> Timings:

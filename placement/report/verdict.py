@@ -15,6 +15,7 @@ from placement.graphs.support.text import format_seconds
 from placement.placers.bounds import lower_bound
 from placement.report.bottleneck import find_bottleneck
 from placement.report.language import summarise_language
+from placement.report.limits import violations_of
 from placement.report.timeline import EventTimeline
 from placement.report.timings import Timings
 
@@ -29,7 +30,9 @@ class Option:
     predicted: float | None  # None if it breaks a limit
     measured: float | None
     likely: tuple[float, float] | None  # the range of error of an estimated prediction
+    violations: tuple[str, ...]
     is_baseline: bool = False  # the best single device, which the headline and the chart both name
+    earlier: float | None = None  # measured, but not in the same run as the plan
 
     @property
     def label(self) -> str:
@@ -43,11 +46,16 @@ def compare(timeline: EventTimeline, timings: Timings) -> list[Option]:
     predicted = {name: schedule.seconds for name, schedule in alone.items() if schedule.feasible}
     times = timings.unsplit or predicted
     baseline = min(times, key=lambda name: (times[name], name != timeline.stages[0].track), default=None)
-    seconds = timeline.schedule.seconds
-    options = [Option(None, seconds, timings.plan, likely_range(timeline, seconds))]
-    for device, name in enumerate(alone):
+    seconds, broken = timeline.schedule.seconds, violations_of(timeline)
+    options = [
+        Option(None, None if broken else seconds, timings.plan, likely_range(timeline, seconds), broken)
+    ]
+    for device, (name, schedule) in enumerate(alone.items()):
         likely = estimate_range(problem.costs, [device], predicted[name]) if name in predicted else None
-        options.append(Option(name, predicted.get(name), timings.unsplit.get(name), likely, name == baseline))
+        figures = predicted.get(name), timings.unsplit.get(name), likely
+        options.append(
+            Option(name, *figures, schedule.violations, name == baseline, timings.earlier.get(name))
+        )
     return options
 
 
@@ -76,10 +84,10 @@ def _amount(timeline: EventTimeline, seconds: float) -> str:
 
 
 def verdict(timeline: EventTimeline, timings: Timings) -> str:
+    if violations := violations_of(timeline):
+        return f"This plan breaks a hard limit: {'; '.join(violations)}."
     if language := summarise_language(timeline):
         return language.verdict()
-    if not timeline.schedule.feasible:
-        return f"This plan breaks a hard limit: {'; '.join(timeline.schedule.violations)}."
     return _over_the_range(timeline, timings) or _at_one_size(timeline, timings)
 
 

@@ -1,118 +1,33 @@
 """The page in a real browser."""
 
 import json
-import shutil
+import re
 from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 import onnx
-import pytest
 
 import placement as pl
 from placement.envs.costs.sharded import problem_for
 from placement.envs.problem.plan import Fallback
 from placement.graphs.rewrites import apply_rewrites
 from placement.graphs.support.text import format_bytes
-from placement.report import page, timings
+from placement.report import timings
 from placement.report.timeline import EventTimeline
 from placement.report.timings import Timings
-from tests.builders import MB, MS, diamond, graph_of, plan_of, two_devices
-
-NO_BACKGROUND_TRAFFIC = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-]
-
-
-def timeline_of(graph, cluster, plan, **settings):
-    problem = pl.Problem(graph, cluster, **settings)
-    return EventTimeline(problem, pl.simulate(problem, plan))
-
-
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api")
-    with api.sync_playwright() as playwright:
-        try:
-            chromium = playwright.chromium.launch(
-                executable_path=shutil.which("chromium"), args=NO_BACKGROUND_TRAFFIC, timeout=0
-            )
-        except api.Error as error:
-            pytest.skip(f"no Chromium: {error}")
-        yield chromium
-        chromium.close()
-
-
-@pytest.fixture
-def opened(browser, tmp_path):
-    """Opens a report offline. The test fails if the page asks for anything else, or raises an error."""
-    context, trouble = browser.new_context(offline=True), []
-    context.set_default_timeout(600_000)
-
-    def open_report(timeline, timed=None, width=1240):
-        (path := tmp_path / "report.html").write_text(page.render(timeline, timed or Timings()), "utf-8")
-        tab = context.new_page()
-        tab.set_viewport_size({"width": width, "height": 720})
-        tab.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
-        tab.on("console", lambda message: message.type == "error" and trouble.append(message.text))
-        tab.on("pageerror", lambda error: trouble.append(error))
-        tab.goto(path.as_uri())
-        assert not trouble
-        tab.wait_for_selector("body[data-ready]")
-        return tab
-
-    yield open_report
-    context.close()
-    assert not trouble
-
-
-def labels(tab, chart):
-    return tab.locator(f"#{chart} .bartext").all_text_contents()
-
-
-def fills(tab):
-    return tab.eval_on_selector_all("#graph .point path", "boxes => boxes.map(box => box.style.fill)")
-
-
-def click_first_box(tab):
-    tab.locator("#graph").scroll_into_view_if_needed()
-    box = tab.locator("#graph .point").first.bounding_box()
-    tab.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
-    tab.wait_for_selector("#graph .hovertext")
-    tab.mouse.down()
-    tab.mouse.up()
-
-
-def texts(tab, selector):
-    return [" ".join(text.split()) for text in tab.locator(selector).all_inner_texts()]
-
-
-def chosen(tab):
-    return tab.inner_text("#details .name")
-
-
-def tab_to(tab, selector):
-    """Press Tab until the focus is there."""
-    for _ in range(60):
-        tab.keyboard.press("Tab")
-        if tab.locator(selector).first.evaluate("target => target === document.activeElement"):
-            return
-    pytest.fail(f"the keyboard does not reach {selector}")
-
-
-def is_on_top(tab, selector):
-    """Whether its middle is on the screen, with nothing but the chart's own layers over it."""
-    return tab.locator(selector).evaluate(
-        """(target) => {
-            const box = target.getBoundingClientRect();
-            const top = document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2);
-            return Boolean(top) && (target.closest("#graph") ?? target).contains(top);
-        }"""
-    )
+from tests.builders import MB, MS, chain, diamond, graph_of, plan_of, two_devices
+from tests.placement.report.pages import (
+    chosen,
+    click_first_box,
+    cut_off,
+    fills,
+    is_on_top,
+    labels,
+    tab_to,
+    texts,
+    timeline_of,
+)
 
 
 def test_a_small_plan_is_shown_whole_and_the_keyboard_reaches_all_of_it(opened):
@@ -181,13 +96,17 @@ def test_two_thousand_ops_are_grouped_by_name_and_each_can_be_found(opened):
     tab.click("#zoom-all")
     assert labels(tab, "graph") == groups
 
-    assert tab.inner_text("#crossings-count") == "500 of 666 shown"
+    assert tab.inner_text("#crossings-count") == "666 transfers, 666 critical, the first 500 shown"
     tab.click("#crossings button:text('Size')")
     assert texts(tab, "#crossings tbody tr:first-child")[0].startswith(
         f"{largest.name} {largest.name} A B 1 MB"
     )
     tab.fill("#crossings-filter", "LAYER.7/")
     assert tab.locator("#crossings tbody tr").count() == 33
+    tab.fill("#crossings-filter", "critical B -> A")
+    assert tab.inner_text("#crossings-count") == "333 of 666 transfers, 333 critical"
+    tab.fill("#stages-filter", "stage 6, B")
+    assert texts(tab, "#stages td:first-child") == ["stage 6"]
 
 
 def test_a_throughput_plan_on_a_narrow_screen(opened):
@@ -200,17 +119,9 @@ def test_a_throughput_plan_on_a_narrow_screen(opened):
     tab = opened(timeline, width=400)
     assert "predicted 16.7 requests a second against 8.33" in tab.inner_text("#verdict")
     assert tab.inner_text("#bottleneck strong") == "accelerator2"
-    assert texts(tab, "#devices td[data-label='Peak memory']") == ["60 MB 15% of 400 MB"] * 4
+    assert texts(tab, "#devices td[data-label='Peak memory']") == ["60 MB 340 MB left"] * 4
     assert any(label.startswith("tower0/dense0/MatMul") for label in labels(tab, "graph"))
-    cut_off = tab.eval_on_selector_all(
-        "td, th, p, .xtick text, .ytick text",
-        """(parts) => parts.filter((part) => {
-            const box = part.getBoundingClientRect();
-            const frame = part.closest("svg, section, body").getBoundingClientRect();
-            return box.width && (box.left < frame.left - 1 || box.right > Math.min(frame.right + 1, 400));
-        }).map((part) => part.textContent)""",
-    )
-    assert not cut_off
+    assert not cut_off(tab)
     tab.fill("#search", "tower19/dense9")
     assert is_on_top(tab, "#graph .bartext:has-text('tower19/dense9')")
     assert is_on_top(tab, "#details") and is_on_top(tab, "#search")
@@ -240,6 +151,7 @@ def test_shards_over_a_range_with_the_error_of_their_estimates(opened, tmp_path)
         "busy_sizes": {"seq": 8},
     }
     results = sizes[-1] | busy | {"baseline": "A", "sizes": sizes}
+    results["trials"] = [{"plan": f"unsplit on {name}", "measured_seconds": 0.025} for name in "AB"]
     fallbacks = [Fallback("A", {"seq": (64, 256)})]
     plan = pl.Plan(stages, cluster, results=results, rewrites=rewrites, fallbacks=fallbacks)
     problem = problem_for(pl.Problem(graph, cluster), plan)
@@ -254,6 +166,7 @@ def test_shards_over_a_range_with_the_error_of_their_estimates(opened, tmp_path)
         texts(tab, "#devices td[data-label='Op times']")[0] == f"estimated {low - 1:+.0%} to {high - 1:+.0%}"
     )
     assert tab.locator("#latency td.n small").count() == 3
+    assert texts(tab, "#latency tbody")[2].endswith("predicted 25.00 ms measured earlier")
     tab.select_option("#colouring", "shard")
     assert {label.rpartition("shard ")[2] for label in labels(tab, "graph") if "shard " in label} == {
         "0",
@@ -290,3 +203,82 @@ def test_names_stay_text(opened):
     click_first_box(tab)
     assert chosen(tab) == "<b>x</b>"
     assert tab.locator("img, b").count() == 0
+
+
+def test_a_mixture_of_experts_names_its_ranges_and_is_one_tab_stop(opened, tmp_path):
+    sizes = {"num_hidden_layers": 80, "hidden_size": 256, "intermediate_size": 512, "vocab_size": 1000}
+    config = {"model_type": "mixtral", "num_attention_heads": 8, "num_local_experts": 8, **sizes}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    graph = pl.load_graph(tmp_path / "config.json", dims={"context": 1024})
+    cluster = pl.Cluster([pl.Device("CUDA0", model="L4"), pl.Device("CPU", model="CPU")])
+    problem = pl.Problem(graph, cluster)
+    on_host = {"embedding", *(f"layer.{layer}.experts" for layer in (2, 3, 4, 9))}
+    plan = pl.plan_from(problem, [int(op in on_host) for op in graph.position])
+    tab = opened(EventTimeline(problem, pl.simulate(problem, plan)))
+    assert texts(tab, "#holds td:first-of-type")[1] == "embedding, experts 2-4, 9"
+    assert any(label.startswith("embeddingto layer.") for label in labels(tab, "graph"))
+    assert any("to head" in label for label in labels(tab, "graph"))
+    tab_to(tab, "#layers a")
+    for key in ("End", "ArrowLeft", "Tab"):
+        tab.keyboard.press(key)
+    assert tab.evaluate("document.activeElement.id") == "search"
+    for key in ("Shift+Tab", "Enter"):
+        tab.keyboard.press(key)
+    assert chosen(tab) == "layer.79.experts"
+    for width in (1240, 1150, 810, 660):
+        tab.set_viewport_size({"width": width, "height": 720})
+        assert not cut_off(tab, "td, th, p")
+
+
+def test_headroom_the_reserve_and_the_limit_that_binds(opened):
+    devices = [
+        pl.Device("A", memory=2500 * MB + 131_000, reserve=500 * MB),
+        pl.Device("B", memory=4000 * MB, max_stages=1),
+        pl.Device("C"),
+    ]
+    plan = plan_of("A: op1 op2", "B: op3", "C: op4")
+    tab = opened(timeline_of(chain(4, weight_bytes=1000 * MB), pl.Cluster(devices, pl.Link()), plan))
+    assert texts(tab, "#devices [data-label='Peak memory']") == ["2 GB 131 kB left", "1 GB 3 GB left", "1 GB"]
+    assert texts(tab, "#devices [data-label=Limit]") == ["2 GB + 500 MB reserve", "4 GB no reserve", "none"]
+    assert tab.inner_text("#limits") == (
+        "Memory binds on A (131 kB left): some ops on other devices would not fit there. "
+        "No further stage is allowed on B."
+    )
+    assert texts(tab, "#latency tbody")[1].startswith("all on A breaks a limit A needs 4 GB and has 2 GB")
+
+
+def test_a_plan_that_breaks_a_limit_does_not_look_like_a_success(opened):
+    graph, cluster = chain(2, weight_bytes=MB), two_devices(memory=1.5 * MB)
+    good, bad = (
+        opened(timeline_of(graph, cluster, plan_of(*stages)))
+        for stages in (["A: op1", "B: op2"], ["A: op1 op2"])
+    )
+    ground = "verdict => getComputedStyle(verdict).backgroundColor"
+    assert good.eval_on_selector("#verdict", ground) != bad.eval_on_selector("#verdict", ground)
+    assert bad.inner_text("#verdict").startswith("Do not use this plan.")
+    assert texts(bad, "#latency tbody")[0].startswith("this plan breaks a limit A needs 2 MB")
+    assert not bad.locator("#latency .meter").count() and good.locator("#latency .meter").count() == 1
+    assert (
+        texts(bad, "#devices .broken") == ["over by 500 kB"] and not good.locator("#devices .broken").count()
+    )
+
+
+def test_a_box_shows_its_least_sure_op_and_only_a_mix_is_grey(opened):
+    graph = chain(800)
+    confidence = [0.12 if op == 5 else 0.4 if op == 700 else 0.99 for op in range(800)]
+    policy = {"groups": [op // 50 for op in range(800)], "confidence": confidence}
+    plan = pl.Plan([pl.Stage("A", list(graph.position))], results={"policy": policy})
+    tab = opened(timeline_of(graph, two_devices(), plan))
+    tab.select_option("#colouring", "confidence")
+    assert labels(tab, "graph")[0].endswith("least 12% sure")
+    assert texts(tab, "#doubts tbody tr:nth-child(-n+2)") == ["op6 A 0 1.00 ms 12%", "op701 A 14 1.00 ms 40%"]
+
+    def are_grey():
+        channels = [[int(x) for x in re.findall(r"\d+", fill)] for fill in fills(tab)]
+        return [max(colour) - min(colour) < 25 for colour in channels]
+
+    tab.select_option("#colouring", "group")
+    assert all(are_grey())  # each box holds several groups
+    for group in range(16):
+        tab.evaluate("centre => show(centre, 4).then(() => 0)", 50 * group + 25)
+        assert not any(are_grey())

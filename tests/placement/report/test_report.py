@@ -11,6 +11,7 @@ from placement.report import timings
 from placement.report.bottleneck import find_bottleneck
 from placement.report.chart_data import size_text
 from placement.report.layout import MAX_ROWS, lay_out
+from placement.report.limits import binding_limits
 from placement.report.remarks import remarks
 from placement.report.timeline import EventTimeline
 from placement.report.timings import Timings
@@ -18,13 +19,9 @@ from placement.report.trace import perfetto_trace
 from placement.report.verdict import compare, verdict
 from tests.builders import MB, MS, chain, diamond, graph_of, plan_of, random_graph, two_devices
 from tests.graphs.formats import samples
+from tests.placement.report.pages import timeline_of
 
 OVERLAPPED = plan_of("A: a", "B: c", "A: b", "B: d")
-
-
-def timeline_of(graph, cluster, plan, **settings):
-    problem = pl.Problem(graph, cluster, **settings)
-    return EventTimeline(problem, pl.simulate(problem, plan))
 
 
 def test_the_critical_path_and_crossings_of_a_schedule_worked_by_hand():
@@ -179,3 +176,17 @@ def test_the_command_measures_and_writes_both_files(cli, tmp_path, monkeypatch):
     assert cli("report", "zoo:two-tower-lstm", plan, "-o", report).status == 2
     assert cli("report", model, plan, "-o", plan).status == 2
     assert (report.read_bytes(), plan.read_bytes()) == before
+
+
+def test_a_limit_binds_only_if_it_keeps_an_op_out():
+    graph, halves = chain(2, weight_bytes=MB), plan_of("A: op1", "B: op2")
+    roomy = pl.Cluster([pl.Device("A", memory=9 * MB), pl.Device("B", memory=3 * MB)])
+    assert binding_limits(timeline_of(graph, roomy, halves)) == [
+        "The nearest limit is the memory of B, with 2 MB left."
+    ]
+    tied = pl.Graph(
+        [replace(op, weights=("w",)) for op in graph.ops], graph.tensors.values(), weights={"w": MB}
+    )
+    assert "nearest" in binding_limits(timeline_of(tied, two_devices(memory=MB), halves))[0]
+    assert "binds" in binding_limits(timeline_of(graph, two_devices(memory=MB), halves))[0]
+    assert binding_limits(timeline_of(graph, two_devices(), halves)) == []
