@@ -26,7 +26,8 @@ def first_outside(limits: Limits, values: Values) -> str | None:
     """NaN is outside any limits."""
     for name, (low, high) in limits.items():
         array = values[name]
-        if array.size and not (low <= array.min().item() and array.max().item() <= high):
+        # They find NaN as `min` and `max` do, which take several times as long to start.
+        if array.size and not (low <= array.item(array.argmin()) and array.item(array.argmax()) <= high):
             return name
     return None
 

@@ -14,7 +14,9 @@ from .precision import PRECISIONS, check_precision
 from .stage import CompiledStage, Entry, Values, as_bits
 
 ONLY_FATAL_LOGS = 4
-SPIN_MICROSECONDS = 1000  # long enough for the next request of a busy server
+# Its threads spin on after a run. With the cores to themselves, they wait for a busy server's next request.
+# Otherwise they only keep the cores awake for the next stage: two small CNNs in turn gain 4% by that.
+SPIN_MICROSECONDS = {"alone": 1000, "shared": 100}
 # The finest precision that a provider can be held to. Any other may take f16 unasked.
 FINEST = dict.fromkeys(("CPU", "CUDA", "Dml", "Dnnl", "MIGraphX", "ROCM", "Xnnpack"), "f32") | {
     "Tensorrt": "tf32"
@@ -63,9 +65,9 @@ def _session_options(stage: Entry, provider: str, threads: int, trace: Path | No
     settings.log_severity_level = ONLY_FATAL_LOGS
     settings.intra_op_num_threads = threads
     settings.enable_mem_pattern = provider != "DmlExecutionProvider"
-    # Its threads spin on after a run. That speeds up the next, but takes the cores from other stages.
-    if stage.get("alone_for") and tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 26):
-        settings.add_session_config_entry("session.intra_op.spin_duration_us", str(SPIN_MICROSECONDS))
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 26):
+        spin = SPIN_MICROSECONDS["alone" if stage.get("alone_for") else "shared"]
+        settings.add_session_config_entry("session.intra_op.spin_duration_us", str(spin))
     else:
         settings.add_session_config_entry("session.force_spinning_stop", "1")
     for name, size in stage.get("fixed", {}).items():
