@@ -13,12 +13,13 @@ import numpy as np
 from placement.envs.problem.tables import Tables
 from placement.graphs.arrays import GraphArrays
 from placement.graphs.support.loops import inlined
+from placement.graphs.support.where import where
 
 
 @inlined
 def seconds_over_link(nbytes: Any, recorded: Any, latency: Any, seconds_per_byte: Any) -> Any:
     """A transfer's time. A `recorded` one replaces the link's, and is negative where there is none."""
-    return (recorded >= 0) * recorded + (recorded < 0) * (latency + nbytes * seconds_per_byte)
+    return where(recorded >= 0, recorded, latency + nbytes * seconds_per_byte)
 
 
 @inlined

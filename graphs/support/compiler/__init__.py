@@ -1,1 +1,1 @@
-"""The Numba side of loops.py. Only `binding` and the two types import Numba."""
+"""The Numba side of loops.py. A loop's first call imports binding.py, and with it Numba."""

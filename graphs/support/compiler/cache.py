@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from placement.graphs.support.compiler.call_graph import caller_counts, is_loop
+from placement.graphs.support.compiler.call_graph import is_loop, reached
 from placement.graphs.support.errors import InputError
 from placement.graphs.support.files import cache_folder, write_atomically
 
 HERE = Path(__file__).parent
-COMPILER_FILES = ("binding.py", "array_type.py", "struct_type.py")
+COMPILER_FILES = ("binding.py", "callee.py", "array_type.py", "struct_type.py")
 CHECKSUM_BYTES = 32
 
 
@@ -30,9 +30,9 @@ class LoopSource(NamedTuple):
 
 
 def describe(function: Callable) -> LoopSource:
-    reached = caller_counts(function)
+    parts = reached(function)
     facts: list[Any] = [sys.version, *((HERE / name).read_bytes() for name in COMPILER_FILES)]
-    for part in reached:
+    for part in parts:
         facts += [part.__module__, part.__qualname__, part.jit_options, part.__defaults__]
         for value in _ingredients(part.__code__, part.__globals__):
             if is_loop(value):
@@ -41,7 +41,7 @@ def describe(function: Callable) -> LoopSource:
                 facts += [value.dtype, value.shape, value.tobytes()]
             else:
                 facts.append(getattr(value, "__name__", value))
-    return LoopSource(function.__name__, hashlib.sha256(repr(facts).encode()).hexdigest()[:24], len(reached))
+    return LoopSource(function.__name__, hashlib.sha256(repr(facts).encode()).hexdigest()[:24], len(parts))
 
 
 def _ingredients(code: CodeType, names: dict[str, Any]) -> Iterator[Any]:

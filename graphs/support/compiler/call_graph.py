@@ -1,7 +1,5 @@
 """Which functions a compiled loop calls."""
 
-import dis
-from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from inspect import unwrap
@@ -20,16 +18,9 @@ def callees(function: Any) -> dict[str, Any]:
     return {name: unwrap(known[name]) for name in function.__code__.co_names if is_loop(known.get(name))}
 
 
-def caller_counts(function: Callable) -> Counter[Any]:
-    """The function and all that it reaches, each with its number of callers among them."""
-    counts, queue = Counter({function: 0}), [function]
-    for caller in queue:
-        for callee in callees(caller).values():
-            if callee not in counts:
-                queue.append(callee)
-            counts[callee] += 1
-    return counts
-
-
-def calls_once(function: Callable, name: str) -> bool:
-    return sum(step.argval == name for step in dis.get_instructions(function)) == 1
+def reached(function: Callable) -> list[Any]:
+    """The function and all that it calls, directly or not."""
+    found = [function]
+    for caller in found:
+        found += [callee for callee in dict.fromkeys(callees(caller).values()) if callee not in found]
+    return found
