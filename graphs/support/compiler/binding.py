@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import numba
 from numba import types
@@ -33,7 +33,7 @@ _config: Any = numba.config  # its settings appear only at run time
 _lock = threading.Lock()
 
 
-@overload(where, jit_options={"forceinline": True, "_nrt": False})
+@overload(where, jit_options=cast(Any, {"forceinline": True, "_nrt": False}))
 def _where_on_numbers(condition: Any, chosen: Any, otherwise: Any) -> Callable:
     def choose(condition: Any, chosen: Any, otherwise: Any) -> Any:
         return chosen if condition else otherwise

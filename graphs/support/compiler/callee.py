@@ -38,7 +38,8 @@ class Callee(types.Callable, types.Dummy):
         return self.results[args].signature
 
     def _translate(self, args: tuple) -> Any:
-        target, flags = cpu_target.target_context, compiler.Flags()
+        target = cpu_target.target_context
+        flags: Any = compiler.Flags()
         options = self.options | {"nopython": True, "no_cpython_wrapper": True, "no_rewrites": True}
         cpu_target.options.parse_as_flags(flags, options)
         flags.no_compile = True
