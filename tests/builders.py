@@ -36,6 +36,26 @@ def two_devices(transfer_ms=1, memory=None, **settings):
     return Cluster(devices, Link(latency=transfer_ms * MS), **settings)
 
 
+# Figure 3 of Topcuoglu, Hariri and Wu (2002): each task's time on three processors, and each edge's.
+HEFT_TIMES = [
+    *([14, 16, 9], [13, 19, 18], [11, 13, 19], [13, 8, 17], [12, 13, 10]),
+    *([13, 16, 9], [7, 15, 11], [5, 11, 14], [18, 12, 20], [21, 7, 16]),
+]
+HEFT_EDGES = {(1, 2): 18, (1, 3): 12, (1, 4): 9, (1, 5): 11, (1, 6): 14, (2, 8): 19, (2, 9): 16, (3, 7): 23}
+HEFT_EDGES |= {(4, 8): 27, (4, 9): 23, (5, 9): 13, (6, 8): 15, (7, 10): 17, (8, 10): 11, (9, 10): 13}
+
+
+def heft_example(transfers="delays"):
+    names = {edge: "{}-{}".format(*edge) for edge in HEFT_EDGES}
+    ops = [
+        Op(str(task), "Task", *(tuple(names[e] for e in names if e[end] == task) for end in (1, 0)))
+        for task in range(1, 11)
+    ]
+    graph = Graph(ops, [Tensor(names[edge], 0, copy_seconds=seconds) for edge, seconds in HEFT_EDGES.items()])
+    cluster = Cluster([Device(f"P{i}") for i in (1, 2, 3)], transfers=transfers)
+    return cost_problem(graph, cluster, costs=np.array(HEFT_TIMES, float))
+
+
 def plan_of(*stages):
     """plan_of("A: a b", "B: c")"""
     return Plan([Stage(stage.split(":")[0], stage.split(":")[1].split()) for stage in stages])

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from placement.envs.gym.nodes import TINY_SECONDS
-from placement.envs.gym.observation import box, flatten
+from placement.envs.gym.observation import box, flatten, fold_delays
 from placement.envs.gym.options import EnvOptions
 from placement.envs.gym.scoring import Measurer, ScoredPlacement, longest_path_first
 from placement.envs.gym.source import Prepared, ProblemsLike, ProblemSource
@@ -190,7 +190,7 @@ class Episodes(ABC):
             return spaces.Dict(every)
         rows = 1 if "node" in every else self.layout.nodes
         sizes = [int(np.prod(space.shape or 0)) for space in every.values()]
-        return box(rows * len(self.columns["nodes"]) + sum(sizes))
+        return box(rows * len(self.columns["nodes"]) + sum(sizes) - 1)  # see `fold_delays`
 
     def observe(self) -> Any:
         """For all rows. The arrays that show the problems are read-only, so that steps can share them."""
@@ -205,6 +205,7 @@ class Episodes(ABC):
 
     def _flatten(self, observation: dict[str, Any]) -> np.ndarray:
         """One vector a row: every table, with the columns of the node in hand, or else of all nodes."""
+        observation["problem"] = fold_delays(observation["problem"])
         tables = [values for name, values in observation.items() if name != "graph" and values.ndim > 1]
         rows = []
         for row, graph in enumerate(observation["graph"]):

@@ -39,7 +39,10 @@ DEVICE_COLUMNS = (
     *("is_parallel", "is_host"),
 )
 LINK_COLUMNS = ("latency", "seconds_per_byte", "shares_cores")  # the last row and column are a relaying host
-PROBLEM_COLUMNS = ("unit_seconds", "unit_bytes", "ops", "via_host", "is_sequential", "is_throughput")
+PROBLEM_COLUMNS = (
+    *("unit_seconds", "unit_bytes", "ops", "via_host", "is_sequential", "is_throughput"),
+    "has_delays",  # no tensor waits for another
+)
 
 
 def box(*shape: int) -> spaces.Box:
@@ -84,6 +87,7 @@ def edge_seconds(nodes: Nodes) -> np.ndarray:
     for row, values in zip(by_op, (t.copy_seconds, t.cut_seconds), strict=True):
         np.maximum.at(row, row_numbers(arrays.output_ptr), values[arrays.outputs])
     recorded, border = by_op[:, coarse.last_ops[coarse.edges[0]]]
+    _take_own_times(nodes, recorded)
     count = len(t.launch)
     remote = ~np.eye(count, dtype=np.bool_) if count > 1 else np.ones((1, 1), np.bool_)
     latency, seconds_per_byte = (
@@ -91,6 +95,18 @@ def edge_seconds(nodes: Nodes) -> np.ndarray:
     )
     typical = np.median(t.launch) + seconds_over_link(coarse.edge_bytes, recorded, latency, seconds_per_byte)
     return np.stack([typical, recorded, border])
+
+
+def _take_own_times(nodes: Nodes, recorded: np.ndarray) -> None:
+    """Where an op gives each reader a tensor of its own, an edge has that tensor's time."""
+    g, coarse = nodes.problem.graph.arrays, nodes.coarse
+    maker, target = g.producer[g.inputs], coarse.node_of[row_numbers(g.input_ptr)]
+    source = coarse.node_of[maker]
+    crosses = (maker == coarse.last_ops[source]) & (source != target)
+    keys = coarse.edges[1] * coarse.count + coarse.edges[0]  # sorted, as the edges are
+    edge = np.searchsorted(keys, (target * coarse.count + source)[crosses])
+    recorded[edge] = -1.0
+    np.maximum.at(recorded, edge, nodes.problem.tables.copy_seconds[g.inputs[crosses]])
 
 
 def observe_problem(nodes: Nodes, edges: np.ndarray, layout: ObservationLayout) -> dict[str, Any]:
@@ -113,12 +129,20 @@ def observe_problem(nodes: Nodes, edges: np.ndarray, layout: ObservationLayout) 
             edges=_frozen(np.column_stack(edge_table)), edge_links=coarse.edges.T.astype(np.int32)
         )
     problem = [unit, size, len(coarse.node_of), t.via_host, t.sequential, t.throughput]
+    problem.append(nodes.problem.cluster.transfers == "delays")
     return {
         "graph": graph,
         "devices": _frozen(np.pad(_device_columns(nodes, unit, size), padding[::-1])),
         "links": _frozen(_link_columns(nodes, unit, size, layout.devices)),
         "problem": _frozen(np.array(problem)),
     }
+
+
+def fold_delays(problem: np.ndarray) -> np.ndarray:
+    """Rows of `problem` with delays as a `via_host` of -1. Stored agents fix a flat vector's length."""
+    folded = problem[:, :-1].copy()
+    folded[:, PROBLEM_COLUMNS.index("via_host")] -= problem[:, -1]
+    return folded
 
 
 def flatten(tables: Sequence[np.ndarray]) -> np.ndarray:

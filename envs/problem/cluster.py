@@ -10,7 +10,7 @@ from placement.envs.hardware.catalogue import find_model, link_bandwidth
 from placement.graphs.support.errors import InputError, some, unknown
 
 MAX_DEVICES = 256
-TRANSFERS = ("links", "host")
+TRANSFERS = ("links", "delays", "host")
 EXECUTIONS = ("concurrent", "sequential")
 PRECISIONS = ("f32", "tf32", "f16", "bf16")
 

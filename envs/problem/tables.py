@@ -32,7 +32,7 @@ class Tables(Struct):
     cut_seconds: np.ndarray  # (tensors,)
     host: int  # an index into latency
     via_host: bool
-    queues_links: bool  # a link carries one tensor at a time
+    queues_links: bool  # a link carries one tensor at a time; with neither, a transfer is a plain delay
     sequential: bool
     throughput: bool
     has_cut_costs: bool

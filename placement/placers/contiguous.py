@@ -149,7 +149,8 @@ def _fill_costs(
             if bytes_over(t, here, resident, peak) or not t.allowed[op, here]:
                 break
             if at + 1 == cuts[end]:
-                costs[first, end] = max(seconds, receiving) if overlaps else seconds + receiving
+                link_load = receiving if t.queues_links else 0.0
+                costs[first, end] = max(seconds, link_load) if overlaps else seconds + receiving
                 end += 1
 
 

@@ -23,7 +23,7 @@ def find_bottleneck(timeline: EventTimeline) -> Bottleneck:
         name = names[0] if len(names) == 1 else f"the core that {' and '.join(names)} share"
         loads.append(Bottleneck(name if names else timeline.stages[0].track, float(busy[sharing].sum())))
     links: Counter[str] = Counter()
-    for transfer in timeline.transfers:
+    for transfer in timeline.transfers if problem.tables.queues_links else ():
         links.update({transfer.track: transfer.end - transfer.start})
     loads += [Bottleneck(f"the link {track}", seconds) for track, seconds in links.items()]
     return max(loads, key=lambda load: load.seconds)

@@ -60,6 +60,8 @@ class EventTimeline:
         self.op_seconds = problem.seconds[np.arange(len(graph)), self.device_of]
         self.op_starts = self._op_starts()
         self._connect()
+        if not problem.tables.queues_links:
+            self._part_lanes()
         self.critical_path = self._trace_back()
         self.crossings = sorted(self._crossings(), key=lambda crossing: -crossing.seconds)
 
@@ -92,6 +94,15 @@ class EventTimeline:
             stage.after += [*arriving, *(maker[x] for x in read if maker.get(x, stage) is not stage)]
             device = cluster.devices[stage.device or 0]
             take_turn(stage, *(() if device.parallel else (device.name,)), *device.cores)
+
+    def _part_lanes(self) -> None:
+        """With delays a link carries many tensors at once. Each gets a track on which it hides no other."""
+        lanes: dict[str, list[float]] = {}  # by link: when each of its tracks is free
+        for transfer in self.transfers:  # in the order of their starts
+            ends = lanes.setdefault(transfer.track, [])
+            lane = next((i for i, end in enumerate(ends) if end <= transfer.start + 1e-12), len(ends))
+            ends[lane : lane + 1] = [transfer.end]
+            transfer.track += f" ({lane + 1})" if lane else ""
 
     def _trace_back(self) -> list[Event]:
         """From the last stage to end, each step goes to the event that it waited longest for."""

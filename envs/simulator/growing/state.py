@@ -8,7 +8,7 @@ from placement.graphs.arrays import GraphArrays, group_by, row_numbers, sum_rows
 from placement.graphs.support.structs import Struct
 
 NONE = -1
-# Overlap is the default cost model. Staged is any other latency with overlap: host copies, or stage caps.
+# Overlap is latency over links or delays. Staged is any other latency with overlap: host copies, stage caps.
 OVERLAP, STAGED, SEQUENTIAL, THROUGHPUT = range(4)
 REGIMES = ("overlap", "staged", "sequential", "throughput")
 

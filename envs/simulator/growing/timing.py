@@ -103,7 +103,7 @@ def _receive(s: Growing, here: int, commit: bool) -> float:
         arrives = send(s.t, s.link_free, (trial, source), sent, wire)
         elsewhere += wire
         option.ready, option.unqueued = max(option.ready, arrives), max(option.unqueued, sent + wire)
-        option.busy = max(option.busy, max(arrives, sender.free + sender.outgoing))
+        option.busy = max(option.busy, max(s.link_free[trial, source], sender.free + sender.outgoing))
         option.transfer += border + wire
         option.shared += (border + wire) * (1 - 1 / s.tensors[tensor].needers_left)
         option.launches, option.opens = max(option.launches, s.t.launch[source]), s.regime == OVERLAP

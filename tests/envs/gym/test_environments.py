@@ -11,7 +11,17 @@ import pytest
 from gymnasium.utils.env_checker import check_env, data_equivalence
 
 import placement as pl
-from tests.builders import MB, MS, chain, diamond, random_graph, random_problem, two_devices
+from tests.builders import (
+    HEFT_EDGES,
+    MB,
+    MS,
+    chain,
+    diamond,
+    heft_example,
+    random_graph,
+    random_problem,
+    two_devices,
+)
 from tests.conftest import ROOT
 from tests.real_devices import CLUSTERS, even_problem, load, shared_constant
 
@@ -124,6 +134,7 @@ def test_all_that_the_reward_depends_on_is_observed(name, flat):
         two_devices(memory=9 * MB),
         two_devices(execution="sequential"),
         two_devices(transfers="host"),
+        two_devices(transfers="delays"),
         replace(plain, link=pl.Link(1e9, MS)),
         replace(plain, pairs={("B", "A"): pl.Link(1e9, MS)}),
         *(
@@ -133,6 +144,17 @@ def test_all_that_the_reward_depends_on_is_observed(name, flat):
     ]
     seen = [gym.make(name, problem=pl.Problem(graph, one), flat=flat).reset(seed=0)[0] for one in clusters]
     assert not any(data_equivalence(seen[i], seen[j], True) for i in range(len(seen)) for j in range(i))
+
+
+def test_each_edge_shows_the_time_of_its_own_tensor():
+    problem = heft_example()
+    env = gym.make(CONSTRUCT, problem=problem).unwrapped
+    seen = env.reset()[0]
+    names = [problem.graph.ops[op].name for op in np.argsort(env.node_of)]
+    unit = seen["problem"][env.columns["problem"].index("unit_seconds")]
+    shown = seen["graph"].edges[:, env.columns["edges"].index("copy_seconds")] * unit
+    ends = [(int(names[a]), int(names[b])) for a, b in seen["graph"].edge_links]
+    assert dict(zip(ends, shown.tolist(), strict=True)) == pytest.approx(HEFT_EDGES)
 
 
 def test_columns_have_names_and_carry_the_users_attributes():

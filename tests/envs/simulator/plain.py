@@ -4,8 +4,8 @@ from collections import defaultdict
 
 
 class Plain:
-    def __init__(self, problem, plan, queues_links=True):
-        self.queues_links = queues_links
+    def __init__(self, problem, plan):
+        self.queues_links = problem.cluster.transfers == "links"
         self.graph, self.cluster, self.stages = problem.graph, problem.cluster, plan.stages
         self.ops = {op.name: op for op in self.graph.ops}
         self.made_in = {x: i for i, stage in enumerate(self.stages) for x in self.tensors(stage, "outputs")}
@@ -37,7 +37,7 @@ class Plain:
         waits = [0.0]
         for x in sorted((x for x in outside if x in self.made_in), key=lambda x: self.ends[self.made_in[x]]):
             made, link = self.ends[self.made_in[x]], (self.stages[self.made_in[x]].device, stage.device)
-            if self.cluster.transfers == "links" and link[0] != link[1] and (x, link) not in self.arrived:
+            if self.cluster.transfers != "host" and link[0] != link[1] and (x, link) not in self.arrived:
                 leaves = self.clock if sequential else max(made, self.link_free[link] * self.queues_links)
                 self.arrived[x, link] = self.link_free[link] = leaves + self.copy_time(x, *link)
                 self.load[link] += self.copy_time(x, *link) * self.queues_links

@@ -16,12 +16,15 @@ REGIMES = {
     "staged": {"transfers": "host", "execution": "concurrent", "objective": "latency"},
     "sequential": {"execution": "sequential"},
     "throughput": {"execution": "concurrent", "objective": "throughput"},
+    "delays": {"transfers": "delays", "execution": "concurrent", "objective": "latency"},
+    "sequential delays": {"transfers": "delays", "execution": "sequential"},
+    "throughput delays": {"transfers": "delays", "execution": "concurrent", "objective": "throughput"},
 }
 
 
-def grow(problem, rng, backward, queues_links=True):
+def grow(problem, rng, backward):
     """Random devices, in a random order."""
-    s = new_growing(problem, directions(problem)[backward], queues_links=queues_links)
+    s = new_growing(problem, directions(problem)[backward])
     reset(s)
     here = 0
     for _ in problem.graph.ops:
@@ -54,39 +57,37 @@ def cuts_of(problem, s, plan):
 
 
 @pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize("regime", ["staged", "sequential", "throughput"])
+@pytest.mark.parametrize("regime", [name for name in REGIMES if name not in ("overlap", "delays")])
 def test_its_time_is_the_plain_simulators(regime, backward):
     for seed in range(25):
         rng = np.random.default_rng(seed)
         problem = draw(rng, regime)
         s = grow(problem, rng, backward)
         plain = Plain(problem, own_plan(problem, s).checked(problem.graph, problem.cluster))
-        if regime == "throughput":
+        if regime.startswith("throughput"):
             period = period_of(s.t, s.devices["load"], s.link_free[:-1], s.totals[0].clock)
             assert period == pytest.approx(plain.period, rel=1e-9), seed
         else:
             assert s.totals[0].clock == pytest.approx(plain.latency, rel=1e-9), seed
 
 
-# Backward, tensors would take a busy link in the opposite order, so there neither side queues them.
-@pytest.mark.parametrize(("backward", "queues_links"), [(False, True), (False, False), (True, False)])
-def test_under_overlap_its_time_differs_only_by_the_launches_of_cuts_that_it_learns_of_late(
-    backward, queues_links
-):
+# Backward, tensors would take a busy link in the opposite order, so there only delays are compared.
+@pytest.mark.parametrize(("backward", "regime"), [(False, "overlap"), (False, "delays"), (True, "delays")])
+def test_under_overlap_its_time_differs_only_by_the_launches_of_cuts_that_it_learns_of_late(backward, regime):
     exact = 0
     for seed in range(100):
         rng = np.random.default_rng(seed)
-        problem = draw(rng, "overlap", int(rng.integers(4, 15)))
-        s = grow(problem, rng, backward, queues_links)
+        problem = draw(rng, regime, int(rng.integers(4, 15)))
+        s = grow(problem, rng, backward)
         plan = pl.plan_from(problem, s.placement, s.order)
         late = cuts_of(problem, s, plan) ^ cuts_of(problem, s, own_plan(problem, s))
         slack = sum(problem.tables.launch[device] for device, _ in late)
-        assert abs(s.totals[0].clock - Plain(problem, plan, queues_links).latency) <= slack + 1e-12, seed
+        assert abs(s.totals[0].clock - Plain(problem, plan).latency) <= slack + 1e-12, seed
         exact += not slack and len(set(s.placement)) > 1 and problem.tables.launch[s.placement].any()
     assert exact >= 20
 
 
-@pytest.mark.parametrize("regime", REGIMES)
+@pytest.mark.parametrize("regime", ["overlap", "staged", "sequential", "throughput"])
 def test_its_memory_is_never_below_the_plain_simulators_and_equal_on_one_device(regime):
     for seed in range(25):
         rng = np.random.default_rng(seed)

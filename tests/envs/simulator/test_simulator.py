@@ -47,6 +47,14 @@ def test_a_link_carries_one_tensor_at_a_time_and_each_only_once():
     assert schedule.period == pytest.approx(10 * MS)
 
 
+def test_with_delays_no_tensor_waits_for_another_and_no_link_limits_the_period():
+    graph = graph_of(dict.fromkeys("abcd", 1), ["ac", "bc", "ad"])
+    problem = pl.Problem(graph, two_devices(5, transfers="delays"))
+    schedule = pl.simulate(problem, plan_of("A: a", "A: b", "B: c", "B: d"))
+    assert [(round(t.start / MS), round(t.end / MS)) for t in schedule.transfers] == [(1, 6), (2, 7)]
+    assert (schedule.latency, schedule.period) == pytest.approx((9 * MS, 2 * MS))
+
+
 def test_devices_that_share_a_core_take_turns():
     devices = [
         pl.Device("all", speed=2, cores=(0, 1)),
@@ -79,11 +87,11 @@ def random_plan(rng, problem):
     )
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(6))
 def test_it_equals_the_plain_version_on_random_graphs(seed):
-    rng = np.random.default_rng(seed)
+    rng, fixed = np.random.default_rng(seed), {"transfers": "delays"} if seed >= 4 else {}
     for _ in range(60):
-        problem = random_problem(rng, int(rng.integers(2, 25)), int(rng.integers(2, 5)), limits=True)
+        problem = random_problem(rng, int(rng.integers(2, 25)), int(rng.integers(2, 5)), limits=True, **fixed)
         plan = random_plan(rng, problem)
         fast, plain = pl.simulate(problem, plan), Plain(problem, plan)
         assert fast.starts == pytest.approx(plain.starts)
@@ -105,9 +113,10 @@ def test_a_batch_scores_the_plans_that_staging_gives():
         assert list(scores.feasible) == [schedule.feasible for schedule in schedules]
 
 
-def test_the_single_pass_gives_exactly_the_staged_schedule():
+@pytest.mark.parametrize("transfers", ["links", "delays"])
+def test_the_single_pass_gives_exactly_the_staged_schedule(transfers):
     rng, checked = np.random.default_rng(0), 0
-    plain = {"transfers": "links", "execution": "concurrent", "objective": "latency"}
+    plain = {"transfers": transfers, "execution": "concurrent", "objective": "latency"}
     for _ in range(60):
         problem = random_problem(rng, 30, int(rng.integers(2, 5)), **plain)
         if one_pass_serves(problem.graph.arrays, problem.tables):

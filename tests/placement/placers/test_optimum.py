@@ -58,10 +58,11 @@ def seconds_of(problem, method, budget=400):
     return schedule.seconds
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(56))
 def test_exact_equals_brute_force_no_placer_beats_it_and_no_bound_exceeds_it(seed):
     ops, devices = ((5, 2), (4, 3))[seed % 2]
-    problem = random_problem(np.random.default_rng(seed), ops, devices, limits=seed % 4 > 0)
+    fixed = {"transfers": "delays"} if seed >= 40 else {}
+    problem = random_problem(np.random.default_rng(seed), ops, devices, limits=seed % 4 > 0, **fixed)
     optimum = brute_force(problem)
     assert seconds_of(problem, "exact") == pytest.approx(optimum, rel=1e-6)
     assert lower_bound(problem) <= optimum * (1 + 1e-9)

@@ -55,10 +55,11 @@ def heft_chain(problem, threads):
     return LocalChain(problem, budget.candidates[0], threads)
 
 
-def test_the_local_chain_keeps_the_simulators_latency_through_many_moves():
-    rng, errors = np.random.default_rng(0), []
+@pytest.mark.parametrize("transfers", ["links", "delays"])
+def test_the_local_chain_keeps_the_simulators_latency_through_many_moves(transfers):
+    rng, errors, settings = np.random.default_rng(0), [], PLAIN | {"transfers": transfers}
     while len(errors) < 500:
-        problem = random_problem(rng, int(rng.integers(5, 80)), int(rng.integers(2, 6)), **PLAIN)
+        problem = random_problem(rng, int(rng.integers(5, 80)), int(rng.integers(2, 6)), **settings)
         if LocalChain.serves(problem):
             chain = heft_chain(problem, 1)
             for _ in slices(chain, rng):

@@ -32,12 +32,22 @@ def test_the_critical_path_and_crossings_of_a_schedule_worked_by_hand():
     assert timeline.overlap() == pytest.approx(9 * MS)
 
 
+def test_with_delays_tensors_that_travel_together_get_a_track_each_and_are_no_bottleneck():
+    graph = graph_of(dict.fromkeys("abcd", 1), ["ac", "bc", "cd"])
+    timeline = timeline_of(graph, two_devices(5, transfers="delays"), plan_of("A: a", "A: b", "B: c d"))
+    assert [event.track for event in timeline.transfers] == ["A → B", "A → B (2)"]
+    assert [event.name for event in timeline.critical_path] == ["stage 1", "stage 2", "b", "stage 3"]
+    assert find_bottleneck(timeline).seconds == pytest.approx(timeline.schedule.period)
+
+
 def test_a_crossing_through_the_host_costs_two_copies():
     timeline = timeline_of(chain(2), two_devices(transfers="host"), plan_of("A: op1", "B: op2"))
     assert [(c.seconds, c.critical) for c in timeline.crossings] == [(pytest.approx(2 * MS), True)]
 
 
-@pytest.mark.parametrize("settings", [{}, {"execution": "sequential"}, {"transfers": "host"}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"execution": "sequential"}, {"transfers": "host"}, {"transfers": "delays"}]
+)
 @pytest.mark.parametrize("seed", range(12))
 def test_on_random_plans_the_path_has_no_gap_and_the_trace_nests(settings, seed):
     rng = np.random.default_rng(seed)
