@@ -39,7 +39,7 @@ def main():
         ("Environment", "One problem", "A new problem at each reset"),
         (
             (name, *(rate(name, source, args.seconds) for source in sources))
-            for name in ("Construct-v0", "Refine-v1", "OneShot-v1")
+            for name in ("Construct-v0", "Schedule-v0", "Refine-v1", "OneShot-v1")
         ),
     )
 

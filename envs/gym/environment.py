@@ -15,14 +15,16 @@ from gymnasium.vector.utils import batch_space
 
 from placement.envs.gym.episodes import Episodes
 from placement.envs.gym.options import EnvOptions
+from placement.envs.gym.rendering import RENDER_MODES, as_pixels, as_text
 from placement.envs.gym.scoring import ScoredPlacement
 from placement.envs.gym.source import Prepared, ProblemsLike
 from placement.envs.problem.plan import Plan
 from placement.envs.problem.problem import Problem
 from placement.envs.simulator import plan_from
-from placement.graphs.support.errors import InputError, PlacementError
+from placement.graphs.support.errors import InputError, PlacementError, unknown
 
 FIRST = np.zeros(1, np.int64)
+METADATA = {"render_modes": list(RENDER_MODES), "render_fps": 8}
 
 
 class EnvDescription(NamedTuple):
@@ -39,6 +41,14 @@ class _Form:
 
     kind: ClassVar[type[Episodes]]
     episodes: Episodes
+    render_mode: str | None
+
+    def _open(
+        self, count: int, problem: ProblemsLike, render_mode: str | None, options: dict[str, Any]
+    ) -> None:
+        if render_mode is not None and render_mode not in RENDER_MODES:
+            raise InputError(unknown("render_mode", render_mode, RENDER_MODES))
+        self.render_mode, self.episodes = render_mode, self.kind(count, problem, options)
 
     def _prepared(self, row: int = 0) -> Prepared:
         if self.episodes.prepared:
@@ -82,23 +92,47 @@ class _Form:
         return plan_from(self._prepared(row).problem, *self.placement(row))
 
     def _checked(self, actions: Any, space: spaces.Space, *count: int) -> np.ndarray:
-        values, width = np.asarray(actions), self.episodes.layout.devices
+        values = np.asarray(actions)
+        width = space.nvec if isinstance(space, spaces.MultiDiscrete) else self.episodes.layout.devices
         is_shaped = values.dtype.kind in "iu" and values.shape == (*count, *(space.shape or ()))
-        if not (is_shaped and values.min() >= 0 and values.max() < width):
-            each = f" for each of the {space.shape[0]} nodes" if space.shape else ""
-            raise InputError(f"an action needs a device from 0 to {width - 1}{each}, not {actions!r}")
+        if not (is_shaped and values.min() >= 0 and (values < width).all()):
+            raise InputError(f"an action needs {self.episodes.action_words()}, not {actions!r}")
         return values.astype(np.int64)
+
+    def _rows_to_reset(self, options: dict[str, Any] | None) -> tuple[np.ndarray, dict[str, Any]]:
+        """Those that Gymnasium's `reset_mask` marks, or else all; and the other options."""
+        others, count = dict(options or {}), self.episodes.count
+        if "reset_mask" not in others:
+            return np.arange(count), others
+        mask = np.atleast_1d(others.pop("reset_mask"))
+        if mask.dtype != np.bool_ or mask.shape != (count,):
+            raise InputError(f"reset_mask needs a boolean for each of the {count} environments, not {mask!r}")
+        if not (self.episodes.prepared or mask.all()):
+            raise InputError("the first reset must begin every environment, and reset_mask leaves some out")
+        return np.flatnonzero(mask), others
+
+    def _frame(self, row: int) -> Any:
+        if not self.episodes.prepared:
+            raise PlacementError("call reset() before render()")
+        problem, gantt = self.episodes.prepared[row].problem, self.episodes.gantt(row)
+        if self.render_mode == "ansi":
+            return as_text(problem, gantt)
+        return as_pixels(problem, gantt, self.episodes.layout.devices)
 
 
 class PlacementEnv(_Form, gymnasium.Env[Any, Any]):
-    def __init__(self, problem: ProblemsLike = None, *, render_mode: None = None, **options: Any) -> None:
-        self.episodes = self.kind(1, problem, options)
+    metadata = METADATA
+
+    def __init__(
+        self, problem: ProblemsLike = None, *, render_mode: str | None = None, **options: Any
+    ) -> None:
+        self._open(1, problem, render_mode, options)
         self.action_space = self.episodes.action_space()
         self.observation_space = self.episodes.observation_space()
 
     def action_masks(self) -> np.ndarray:
         """The observation's mask, flat and as booleans, as sb3-contrib's MaskablePPO asks for it."""
-        return self.episodes.state()["action_mask"][0].astype(np.bool_).ravel()
+        return self.episodes.flat_masks()[0]
 
     def _observe(self) -> Any:
         observation = self.episodes.observe()
@@ -107,8 +141,10 @@ class PlacementEnv(_Form, gymnasium.Env[Any, Any]):
         return {name: copy.deepcopy(values[0]) for name, values in observation.items()}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        super().reset(seed=seed)
-        self.episodes.begin(FIRST, [self.np_random], options or {})
+        rows, options = self._rows_to_reset(options)
+        if len(rows):
+            super().reset(seed=seed)
+            self.episodes.begin(FIRST, [self.np_random], options)
         return self._observe(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -118,6 +154,10 @@ class PlacementEnv(_Form, gymnasium.Env[Any, Any]):
         reward, done = float(self.episodes.step(FIRST, actions)[0]), bool(self.episodes.done[0])
         return self._observe(), reward, done, False, self.episodes.info(0) if done else {}
 
+    def render(self) -> Any:
+        """A Gantt chart of the schedule so far."""
+        return self._frame(0) if self.render_mode else None
+
     def close(self) -> None:
         self.episodes.close()
 
@@ -125,13 +165,20 @@ class PlacementEnv(_Form, gymnasium.Env[Any, Any]):
 class PlacementVectorEnv(_Form, VectorEnv):
     """Rows that are given the same seed draw the same problem. A finished one resets at its next step."""
 
+    metadata = METADATA | {"autoreset_mode": AutoresetMode.NEXT_STEP}
+
     def __init__(
-        self, num_envs: int = 1, problem: ProblemsLike = None, *, render_mode: None = None, **options: Any
+        self,
+        num_envs: int = 1,
+        problem: ProblemsLike = None,
+        *,
+        render_mode: str | None = None,
+        **options: Any,
     ) -> None:
         if num_envs < 1:
             raise InputError(f"num_envs must be 1 or more, not {num_envs}")
-        self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
-        self.num_envs, self.episodes = num_envs, self.kind(num_envs, problem, options)
+        self.num_envs = num_envs
+        self._open(num_envs, problem, render_mode, options)
         self.single_action_space = self.episodes.action_space()
         self.single_observation_space = self.episodes.observation_space()
         self._rngs: list[np.random.Generator] = []
@@ -150,7 +197,7 @@ class PlacementVectorEnv(_Form, VectorEnv):
         return [self._prepared(row).problem for row in range(self.num_envs)]
 
     def action_masks(self) -> np.ndarray:
-        return self.episodes.state()["action_mask"].astype(np.bool_).reshape(self.num_envs, -1)
+        return self.episodes.flat_masks()
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
@@ -159,11 +206,13 @@ class PlacementVectorEnv(_Form, VectorEnv):
             seed = [None if seed is None else seed + row for row in range(self.num_envs)]
         if len(seed) != self.num_envs:
             raise InputError(f"give one seed, or one for each of the {self.num_envs} environments")
-        before = self._rngs or [self.np_random] * self.num_envs  # rows that were never seeded share it
-        self._rngs = [
-            rng if one is None else seeding.np_random(one)[0] for rng, one in zip(before, seed, strict=True)
-        ]
-        self.episodes.begin(np.arange(self.num_envs), self._rngs, options or {})
+        rows, options = self._rows_to_reset(options)
+        self._rngs = self._rngs or [self.np_random] * self.num_envs  # rows that were never seeded share it
+        for row in rows.tolist():
+            if seed[row] is not None:
+                self._rngs[row] = seeding.np_random(seed[row])[0]
+        if len(rows):
+            self.episodes.begin(rows, [self._rngs[row] for row in rows.tolist()], options)
         return self.episodes.observe(), {}
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
@@ -196,6 +245,10 @@ class PlacementVectorEnv(_Form, VectorEnv):
                     infos[f"_{name}"] = np.zeros(self.num_envs, np.bool_)
                 infos[name][row], infos[f"_{name}"][row] = value, True
         return infos
+
+    def render(self) -> Any:
+        """A Gantt chart for each environment."""
+        return tuple(map(self._frame, range(self.num_envs))) if self.render_mode else None
 
     def close_extras(self, **_: Any) -> None:
         if hasattr(self, "episodes"):  # Gymnasium also closes one whose arguments were refused

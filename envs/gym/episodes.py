@@ -11,10 +11,12 @@ from gymnasium import spaces
 from placement.envs.gym.nodes import TINY_SECONDS
 from placement.envs.gym.observation import box, flatten, fold_delays
 from placement.envs.gym.options import EnvOptions
+from placement.envs.gym.rendering import Gantt, empty_gantt, placed_gantt
 from placement.envs.gym.scoring import Measurer, ScoredPlacement, longest_path_first
 from placement.envs.gym.source import Prepared, ProblemsLike, ProblemSource
 from placement.envs.problem.problem import Problem
 from placement.envs.simulator import Scores, evaluate
+from placement.envs.simulator.growing import Growing
 from placement.graphs.support.errors import InputError, unknown
 
 SHARED = ("devices", "links", "problem")
@@ -36,7 +38,7 @@ class Episodes(ABC):
         self.count, self.options = count, self.defaults.changed(options)
         if self.options.order == "sweep" and self.defaults.order != "sweep":
             raise InputError("only Construct-v0 has the order 'sweep'")
-        self.source = ProblemSource(source, self.options, self.pads_nodes)
+        self.source = self._make_source(source, options)
         self.layout = self.source.layout
         self.columns = {**self.layout.columns, **self.step_columns}
         # From a problem, devices and orders to their scores. A budget puts its own here, to count them.
@@ -49,8 +51,25 @@ class Episodes(ABC):
         self._shown: dict[str, Any] = {}
         self._measurer = Measurer(self.options.measure if callable(self.options.measure) else None)
 
+    def _make_source(self, source: ProblemsLike, given: Mapping[str, Any]) -> ProblemSource:
+        """`given` are the options that the user named."""
+        return ProblemSource(source, self.options, self.pads_nodes)
+
     @abstractmethod
     def action_space(self) -> spaces.Space: ...
+
+    def action_words(self) -> str:
+        """The action space, for a message."""
+        return f"a device from 0 to {self.layout.devices - 1}"
+
+    def flat_masks(self) -> np.ndarray:
+        """(rows, choices) booleans: the masks of an action's parts, one after another."""
+        return self.state()["action_mask"].astype(np.bool_).reshape(self.count, -1)
+
+    def gantt(self, row: int) -> Gantt:
+        """The row's schedule as it stands. Drawing it counts as no evaluation."""
+        problem, placed = self.prepared[row].problem, self.scored[row]
+        return empty_gantt(problem) if placed is None else placed_gantt(problem, placed.devices, placed.order)
 
     @abstractmethod
     def step_spaces(self) -> dict[str, spaces.Space]:
@@ -143,6 +162,16 @@ class Episodes(ABC):
         self.evaluations[rows] += 1
         seconds = np.array([self._with_penalties(prepared, placed) for placed in scored])
         return self.value(seconds, np.array([placed.unsplit_seconds for placed in scored]))
+
+    def score_grown(self, rows: np.ndarray, schedules: Mapping[int, Growing]) -> np.ndarray:
+        """The values of the rows' finished schedules, which ends their episodes."""
+        values = np.zeros(len(rows))
+        for _, places in self.by_problem(rows):
+            grown = [schedules[row] for row in rows[places].tolist()]
+            devices = np.stack([one.placement for one in grown])
+            values[places] = self.score(rows[places], devices, np.stack([one.order for one in grown]))
+        self.done[rows] = True
+        return values
 
     def _with_penalties(self, prepared: Prepared, placed: ScoredPlacement) -> float:
         """Seconds. With no `memory_penalty`, a placement that breaks a limit is worse than all that fit."""

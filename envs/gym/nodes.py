@@ -12,12 +12,12 @@ TINY_SECONDS = 1e-12
 
 
 class Nodes:
-    """Nodes are numbered longest remaining path first, which is a topological order.
+    """Nodes are in a topological order: with `renumbers`, the longest remaining path first.
 
     Whatever devices the nodes get, `expand` keeps op support, pins and keep-together groups.
     """
 
-    def __init__(self, problem: Problem, coarsening: str, most: int) -> None:
+    def __init__(self, problem: Problem, coarsening: str, most: int, renumbers: bool = True) -> None:
         self.problem = problem
         t = problem.tables
         least = np.where(problem.allowed, problem.seconds, np.inf).min(axis=1)
@@ -31,9 +31,10 @@ class Nodes:
 
         kinds = None if self._is_free else np.unique(problem.allowed, axis=0, return_inverse=True)[1].ravel()
         coarse = coarsen(problem.graph, coarsening, most=most, work=least, kinds=kinds)
-        after = paths_after(coarse.edges, coarse.total(least))
-        self.coarse = coarse = coarse.relabelled(np.argsort(np.argsort(-after, kind="stable")))
-        self.count = coarse.count
+        if renumbers:
+            after = paths_after(coarse.edges, coarse.total(least))
+            coarse = coarse.relabelled(np.argsort(np.argsort(-after, kind="stable")))
+        self.coarse, self.count = coarse, coarse.count
 
         first_node = np.full(len(t.member_ptr) - 1, self.count)
         np.minimum.at(first_node, problem.groups, coarse.node_of)
@@ -52,6 +53,7 @@ class Nodes:
         self.held_bytes = coarse.total(arrays.op_weight_bytes + arrays.state_bytes)
         self.output_bytes = arrays.op_output_bytes[coarse.last_ops]
         self.work = float(least.sum()) or 1.0  # seconds, with each op on its fastest device
+        self.unit = self.work / self.count  # the seconds in which observations count
 
     @cached_property
     def home(self) -> np.ndarray:

@@ -112,7 +112,7 @@ def _take_own_times(nodes: Nodes, recorded: np.ndarray) -> None:
 def observe_problem(nodes: Nodes, edges: np.ndarray, layout: ObservationLayout) -> dict[str, Any]:
     """`edges` is the result of `edge_seconds`. The arrays are read-only, so that episodes can share them."""
     t, coarse = nodes.problem.tables, nodes.coarse
-    unit = nodes.work / nodes.count
+    unit = nodes.unit
     size = max(float(np.mean(nodes.held_bytes + nodes.output_bytes)), 1.0)
     padding = ((0, 0), (0, layout.devices - len(t.launch)))
     node_table = [

@@ -16,6 +16,9 @@ class OneShotEpisodes(Episodes):
     def action_space(self) -> spaces.Space:
         return spaces.MultiDiscrete(np.full(self.layout.nodes, self.layout.devices))
 
+    def action_words(self) -> str:
+        return f"{super().action_words()} for each of the {self.layout.nodes} nodes"
+
     def step_spaces(self) -> dict[str, spaces.Space]:
         return {"action_mask": spaces.MultiBinary([self.layout.nodes, self.layout.devices])}
 

@@ -8,6 +8,8 @@ from gymnasium import spaces
 
 from placement.envs.gym.environment import PlacementEnv, PlacementVectorEnv
 from placement.envs.gym.episodes import Episodes
+from placement.envs.gym.rendering import Gantt, placed_gantt
+from placement.envs.gym.scoring import longest_path_first
 from placement.envs.gym.source import ProblemsLike
 
 
@@ -38,6 +40,13 @@ class RefineEpisodes(Episodes):
         arrays: tuple[np.ndarray, ...] = self._placement, self._visited, self._node, self._mask
         names = "placement", "visited", "node", "action_mask"
         return {name: values.copy() for name, values in zip(names, arrays, strict=True)}
+
+    def gantt(self, row: int) -> Gantt:
+        """Of the placement in hand, which may not have been scored."""
+        problem, nodes = self.prepared[row].problem, self.prepared[row].nodes
+        devices = nodes.expand(self._placement[[row], : nodes.count])
+        order = longest_path_first(problem, devices) if self.options.order == "path" else None
+        return placed_gantt(problem, devices[0], order)
 
     def _begin(
         self, rows: np.ndarray, rngs: Sequence[np.random.Generator], options: Mapping[str, Any]

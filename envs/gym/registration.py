@@ -11,6 +11,7 @@ ENVIRONMENTS = {
     "placement/Construct-v0": ("construct.env:ConstructEnv", "construct.env:ConstructVectorEnv"),
     "placement/OneShot-v1": ("one_shot:OneShotEnv", "one_shot:OneShotVectorEnv"),
     "placement/Refine-v1": ("refine:RefineEnv", "refine:RefineVectorEnv"),
+    "placement/Schedule-v0": ("schedule:ScheduleEnv", "schedule:ScheduleVectorEnv"),
 }
 
 

@@ -17,6 +17,7 @@ from placement.envs.gym.scoring import check_measurable
 from placement.envs.problem.plan import Plan
 from placement.envs.problem.problem import Problem
 from placement.envs.simulator import evaluate, plan_from
+from placement.envs.simulator.growing.state import Direction, directions
 from placement.graphs.support.errors import InputError, unknown
 
 ProblemsLike = Problem | Sequence[Problem] | Callable[[np.random.Generator], Problem] | None
@@ -48,6 +49,10 @@ class Prepared:
         order = np.arange(len(coarse.node_of))
         order = np.argsort(coarse.node_of, kind="stable") if self._options.order == "path" else order
         return Openings(self.problem, Sweeper(self.problem, order, coarse.last_ops[coarse.node_of]))
+
+    @cached_property
+    def forward(self) -> Direction:
+        return directions(self.problem)[0]
 
     @cached_property
     def _unsplit(self) -> tuple[np.ndarray, float]:

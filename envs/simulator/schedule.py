@@ -91,6 +91,16 @@ def simulate(problem: Problem, plan: Plan) -> Schedule:
     )
 
 
+def op_starts(problem: Problem, schedule: Schedule) -> np.ndarray:
+    """By position in the graph. A stage's launch and copies are taken to come before its ops."""
+    starts, column = np.zeros(len(problem.graph)), {name: i for i, name in enumerate(problem.cluster.names)}
+    for stage, start, left in zip(schedule.plan.stages, schedule.starts, schedule.ends, strict=True):
+        for op in (problem.graph.position[name] for name in reversed(stage.ops)):
+            left -= problem.seconds[op, column[stage.device]]
+            starts[op] = max(left, start)
+    return starts
+
+
 def _transfers(problem: Problem, state: State, device: np.ndarray) -> tuple[Transfer, ...]:
     g, t = problem.graph.arrays, problem.tables
     tensor, target = np.nonzero(state.arrival >= 0)

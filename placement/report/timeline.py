@@ -8,6 +8,7 @@ import numpy as np
 from placement.envs.problem.problem import Problem
 from placement.envs.simulator import Schedule
 from placement.envs.simulator.cost_model import copy_in_seconds, copy_out_seconds
+from placement.envs.simulator.schedule import op_starts
 
 
 @dataclass(eq=False)
@@ -58,21 +59,12 @@ class EventTimeline:
         self.stage_of[self.order] = np.repeat(np.arange(len(stages)), [len(stage.ops) for stage in stages])
         self.device_of = np.array([column[stage.device] for stage in stages])[self.stage_of]
         self.op_seconds = problem.seconds[np.arange(len(graph)), self.device_of]
-        self.op_starts = self._op_starts()
+        self.op_starts = op_starts(problem, schedule)
         self._connect()
         if not problem.tables.queues_links:
             self._part_lanes()
         self.critical_path = self._trace_back()
         self.crossings = sorted(self._crossings(), key=lambda crossing: -crossing.seconds)
-
-    def _op_starts(self) -> np.ndarray:
-        """By position in the graph. A stage's launch and copies are taken to come before its ops."""
-        starts = np.zeros(len(self.order))
-        left = [stage.end for stage in self.stages]
-        for op in reversed(self.order):
-            left[self.stage_of[op]] -= self.op_seconds[op]
-            starts[op] = max(left[self.stage_of[op]], self.stages[self.stage_of[op]].start)
-        return starts
 
     def _connect(self) -> None:
         graph, cluster = self.problem.graph, self.problem.cluster

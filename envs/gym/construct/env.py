@@ -12,6 +12,7 @@ from placement.envs.gym.construct.state import OP_COLUMNS, OPTION_COLUMNS, PRIOR
 from placement.envs.gym.environment import PlacementEnv, PlacementVectorEnv
 from placement.envs.gym.episodes import Episodes
 from placement.envs.gym.options import EnvOptions
+from placement.envs.gym.rendering import Gantt, growing_gantt
 from placement.envs.gym.source import ProblemsLike
 from placement.envs.simulator.growing.state import NONE
 from placement.graphs.graph import MAX_OPS
@@ -56,6 +57,9 @@ class ConstructEpisodes(Episodes):
             "action_mask": tables.mask.copy(),
         }
 
+    def gantt(self, row: int) -> Gantt:
+        return super().gantt(row) if self.done[row] else growing_gantt(self._sweeps.current[row].grown)
+
     def _begin(
         self, rows: np.ndarray, rngs: Sequence[np.random.Generator], options: Mapping[str, Any]
     ) -> None:
@@ -99,14 +103,7 @@ class ConstructEpisodes(Episodes):
         return self.value(estimates, unsplit) if self.options.dense else np.zeros(estimates.shape)
 
     def _final_value(self, rows: np.ndarray) -> np.ndarray:
-        """Score the rows' finished sweeps, which ends their episodes."""
-        values = np.zeros(len(rows))
-        for _, places in self.by_problem(rows):
-            grown = [self._sweeps.current[row].grown for row in rows[places].tolist()]
-            devices = np.stack([one.placement for one in grown])
-            values[places] = self.score(rows[places], devices, np.stack([one.order for one in grown]))
-        self.done[rows] = True
-        return values
+        return self.score_grown(rows, {row: self._sweeps.current[row].grown for row in rows.tolist()})
 
 
 class ConstructEnv(PlacementEnv):

@@ -26,7 +26,8 @@ from tests.conftest import ROOT
 from tests.real_devices import CLUSTERS, even_problem, load, shared_constant
 
 CONSTRUCT, ONE_SHOT, REFINE = "placement/Construct-v0", "placement/OneShot-v1", "placement/Refine-v1"
-every = pytest.mark.parametrize("name", [CONSTRUCT, ONE_SHOT, REFINE])
+SCHEDULE = "placement/Schedule-v0"
+every = pytest.mark.parametrize("name", [CONSTRUCT, ONE_SHOT, REFINE, SCHEDULE])
 SMALL = pl.problems(ops=(20, 30), regime="all")
 
 
@@ -49,6 +50,18 @@ def episode(env, seed=0, choose=None, **options):
     return rewards, info
 
 
+def placing(devices):
+    """Chooses these devices for the nodes, in any environment."""
+
+    def choose(seen):
+        if "op_state" in seen:
+            op = seen["action_mask"].any(axis=1).argmax()
+            return [op, devices[op]]
+        return np.array(devices)[seen.get("node", ...)]
+
+    return choose
+
+
 @every
 @pytest.mark.parametrize("flat", [False, True])
 @pytest.mark.filterwarnings("error")
@@ -66,14 +79,15 @@ def test_each_works_with_no_arguments(name):
 @every
 @pytest.mark.parametrize("dense", [False, True])
 def test_any_actions_keep_the_rules_and_earn_the_inverse_of_the_latency(name, dense):
-    for seed in range(12):
-        problem = random_problem(np.random.default_rng(seed), 12, 3, limits=seed % 2)
+    for seed in range(16):
+        fixed = {"transfers": "delays"} if seed >= 12 else {}
+        problem = random_problem(np.random.default_rng(seed), 12, 3, limits=seed % 2, **fixed)
         env = gym.make(name, problem=problem, dense=dense, max_devices=4).unwrapped
         rewards, info = episode(env, seed)
         schedule, (devices, order) = pl.simulate(problem, env.plan()), env.placement()
         assert schedule.seconds == pytest.approx(info["predicted_seconds"])
         assert pl.evaluate(problem, devices, order).seconds[0] == pytest.approx(schedule.seconds)
-        assert name == CONSTRUCT or pl.evaluate(problem, devices).seconds[0] == pytest.approx(
+        assert name in (CONSTRUCT, SCHEDULE) or pl.evaluate(problem, devices).seconds[0] == pytest.approx(
             schedule.seconds
         )
         assert problem.allowed[np.arange(12), devices].all() and schedule.feasible == info["feasible"]
@@ -90,7 +104,7 @@ def test_any_actions_keep_the_rules_and_earn_the_inverse_of_the_latency(name, de
 def test_the_reward_is_scaled_by_the_unsplit_time(name):
     env = gym.make(name, problem=pl.Problem(diamond(), two_devices()))
     for devices, latency in (([0, 0, 0, 0], 22), ([0, 0, 1, 1], 13)):
-        rewards, _ = episode(env, choose=lambda seen, d=devices: np.array(d)[seen.get("node", ...)])
+        rewards, _ = episode(env, choose=placing(devices))
         assert sum(rewards) == pytest.approx(22 / latency)
 
 
@@ -105,6 +119,37 @@ def test_the_native_vector_is_many_single_environments_through_their_resets(name
         ours, theirs = native.step(actions), plain.step(actions)
         assert data_equivalence(ours, theirs)
     assert ours[0] in native.observation_space
+
+
+@every
+def test_a_reset_mask_begins_some_environments_again_and_leaves_the_others(name):
+    native, plain = (gym.make_vec(name, 3, mode, problem=SMALL, max_nodes=40) for mode in (None, "sync"))
+    assert data_equivalence(native.reset(seed=7), plain.reset(seed=7))
+    native.action_space.seed(0)
+    for seed, mask in ((None, [True, False, False]), (3, [False, True, True]), (None, [True, True, False])):
+        actions = native.action_space.sample()
+        assert data_equivalence(native.step(actions), plain.step(actions))
+        ours, theirs = (
+            envs.reset(seed=seed, options={"reset_mask": np.array(mask)}) for envs in (native, plain)
+        )
+        assert data_equivalence(ours, theirs)
+
+
+@every
+def test_a_single_environment_takes_a_reset_mask_too(name):
+    env = gym.make(name, problem=SMALL, max_nodes=40)
+    first = env.reset(seed=0, options={"reset_mask": np.array([True])})[0]
+    later = env.step(env.action_space.sample())[0]
+    assert data_equivalence(env.reset(seed=1, options={"reset_mask": np.array([False])})[0], later)
+    assert data_equivalence(env.reset(seed=0, options={"reset_mask": np.array([True])})[0], first)
+
+
+@pytest.mark.parametrize(
+    ("mask", "cause"), [([True], "each of the 2"), ([0, 1], "a boolean"), ([True, False], "the first reset")]
+)
+def test_a_bad_reset_mask_is_refused(mask, cause):
+    with pytest.raises(pl.InputError, match=cause):
+        gym.make_vec(ONE_SHOT, 2, problem=tangled()).reset(options={"reset_mask": np.array(mask)})
 
 
 @every
@@ -146,6 +191,11 @@ def test_all_that_the_reward_depends_on_is_observed(name, flat):
     assert not any(data_equivalence(seen[i], seen[j], True) for i in range(len(seen)) for j in range(i))
 
 
+def test_a_flat_observation_keeps_the_length_that_stored_agents_read():
+    env = gym.make(CONSTRUCT, problem=pl.Problem(diamond(), two_devices()), flat=True)
+    assert env.reset()[0].shape == env.observation_space.shape == (262,)
+
+
 def test_each_edge_shows_the_time_of_its_own_tensor():
     problem = heft_example()
     env = gym.make(CONSTRUCT, problem=problem).unwrapped
@@ -185,9 +235,9 @@ def test_a_following_sweep_runs_backwards_and_sees_the_last():
 def test_a_copy_made_midway_goes_on_by_itself(name, duplicate):
     env = gym.make(name, problem=pl.Problem(diamond(), two_devices())).unwrapped
     env.reset(seed=0)
+    actions = {ONE_SHOT: [[0, 0, 1, 1]], SCHEDULE: [[0, 0], [2, 1], [1, 0], [3, 1]]}.get(name, [0, 0, 1, 1])
     if name != ONE_SHOT:
-        env.step(0)
-    actions = [np.array([0, 0, 1, 1])] if name == ONE_SHOT else [0, 1, 1]
+        env.step(actions.pop(0))
     other = duplicate(env)
     assert data_equivalence(*([one.step(action) for action in actions] for one in (other, env)))
 
@@ -207,7 +257,7 @@ def test_a_measured_reward_is_a_ratio_so_that_drift_cancels(name):
 
     env = gym.make(name, problem=pl.Problem(diamond(), two_devices()), measure=slowing_down, dense=False)
     for seconds in (2, 20):
-        rewards, info = episode(env, choose=lambda seen: np.array([0, 0, 1, 1])[seen.get("node", ...)])
+        rewards, info = episode(env, choose=placing([0, 0, 1, 1]))
         assert (sum(rewards), info["measured_seconds"]) == (2, seconds)
 
 
