@@ -1,97 +1,142 @@
 """Graphs to and from networkx, and to PyTorch Geometric."""
 
 import math
+from collections import defaultdict
+from collections.abc import Mapping
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from placement.graphs.arrays import GraphArrays
 from placement.graphs.ops import Op, Parts, Tensor
 from placement.graphs.support.errors import InputError
+from placement.graphs.support.files import naming
+from placement.graphs.task_costs import (
+    NODE_KEYS,
+    SIZES,
+    amount,
+    byte_count,
+    edge_costs,
+    facts_named,
+    op_times,
+    plain_key,
+)
 
 if TYPE_CHECKING:
     import networkx
 
-OWN_KEYS = ("op", "type", "seconds", "flops", "output_bytes", "weight_bytes", "state_bytes", "group")
+Facts = dict[str, Any]
 
 
-def to_networkx(graph: Parts, arrays: GraphArrays) -> "networkx.DiGraph":
+def to_networkx(graph: Parts) -> "networkx.DiGraph":
     """One node an op. `op` and the graph's attributes keep what a round trip needs."""
     import networkx
 
     digraph = networkx.DiGraph(
         name=graph.name, tensors=dict(graph.tensors), weights=dict(graph.weights), outputs=graph.outputs
     )
-    for op, made, held in zip(graph.ops, arrays.op_output_bytes, arrays.op_weight_bytes, strict=True):
-        sizes = {"output_bytes": int(made), "weight_bytes": int(held)}
-        digraph.add_node(op.name, op=op, type=op.type, seconds=op.seconds, flops=op.flops, **sizes)
-        digraph.nodes[op.name].update(op.attributes)
-    digraph.add_edges_from((graph.ops[u].name, graph.ops[v].name) for u, v in arrays.edges.T)
+    nodes, edges = _as_facts(graph)
+    digraph.add_nodes_from(nodes.items())
+    digraph.add_edges_from((*ends, facts) for ends, facts in edges.items())
     return digraph
 
 
-def from_networkx(digraph: "networkx.DiGraph") -> Parts:
-    """The inverse of to_networkx, or a graph with one tensor a node.
+def _as_facts(graph: Parts) -> tuple[dict[str, Facts], dict[tuple[str, str], Facts]]:
+    makers = {made: op.name for op in graph.ops for made in op.outputs}
+    edges: dict[tuple[str, str], Facts] = {}
+    on_edges = set()
+    for op in graph.ops:
+        for name in filter(makers.__contains__, op.inputs):
+            facts, tensor = edges.setdefault((makers[name], op.name), {}), graph.tensors[name]
+            if name.rstrip("'") == _edge_name(makers[name], op.name):
+                on_edges.add(name)
+                facts["bytes"] = facts.get("bytes", 0) + tensor.nbytes
+                if tensor.copy_seconds is not None:
+                    facts["seconds"] = facts.get("seconds", 0) + tensor.copy_seconds
+    nodes = {
+        op.name: {
+            "op": op,
+            "type": op.type,
+            "seconds": dict(op.device_seconds) if op.device_seconds else op.seconds,
+            "flops": op.flops,
+            "output_bytes": sum(graph.tensors[x].nbytes for x in op.outputs if x not in on_edges),
+            "weight_bytes": sum(graph.weights[x] for x in set(op.weights)),
+            **op.attributes,
+        }
+        for op in graph.ops
+    }
+    return nodes, edges
 
-    Plain nodes may have `type`, `seconds`, `flops`, `output_bytes`, `weight_bytes`, `state_bytes`, `group`.
-    Their other numbers become the op's `attributes`.
+
+def _edge_name(source: str, target: str) -> str:
+    return f"{source}->{target}"
+
+
+def from_networkx(digraph: "networkx.DiGraph") -> Parts:
+    """The inverse of to_networkx, or a graph with a tensor for each node and for each edge that has a cost.
+
+    Plain nodes may have the NODE_KEYS. Their other numbers become the op's `attributes`.
     """
     if not digraph.is_directed():
         raise InputError("a computation graph must be directed")
-    name = digraph.graph.get("name") or "graph"
-    if _is_unedited_export(digraph):
-        return Parts(
-            name,
-            [op for _, op in digraph.nodes(data="op")],
-            *(digraph.graph[key] for key in Parts._fields[2:]),
-        )
-    ops, tensors, weights = [], [], {}
+    if (exported := _unedited_export(digraph)) is not None:
+        return exported
+    labels, nodes = {node: str(node) for node in digraph}, {}
     for node, facts in digraph.nodes(data=True):
-        label = str(node)
-        if facts.get("weight_bytes"):
-            weights[label] = int(facts["weight_bytes"])
-        tensors.append(Tensor(label, int(facts.get("output_bytes", 0))))
-        ops.append(
-            Op(
-                label,
-                facts.get("type", "Op"),
-                inputs=tuple(map(str, digraph.predecessors(node))),
-                outputs=(label,),
-                weights=(label,) if label in weights else (),
-                **{key: facts[key] for key in ("seconds", "flops", "state_bytes", "group") if key in facts},
-                attributes={
-                    key: float(value)
-                    for key, value in facts.items()
-                    if isinstance(key, str)
-                    and key not in OWN_KEYS
-                    and isinstance(value, Real)
-                    and math.isfinite(value)
-                },
-            )
-        )
-    return Parts(name, ops, {tensor.name: tensor for tensor in tensors}, weights, None)
-
-
-def _is_unedited_export(digraph: "networkx.DiGraph") -> bool:
-    """Edits to nodes, edges or costs must win over the ops that to_networkx attached."""
-    nodes = digraph.nodes(data=True)
-    if "tensors" not in digraph.graph or any("op" not in facts for _, facts in nodes):
-        return False
-    tensors, weights = digraph.graph["tensors"], digraph.graph["weights"]
-    makers = {made: node for node, facts in nodes for made in facts["op"].outputs}
-
-    def unedited(node: str, facts: dict[str, Any]) -> bool:
-        op = facts["op"]
-        return set(digraph.predecessors(node)) == {makers[x] for x in op.inputs if x in makers} and facts == {
-            **op.attributes,
-            "op": op,
-            "type": op.type,
-            "seconds": op.seconds,
-            "flops": op.flops,
-            "output_bytes": sum(tensors[x].nbytes for x in op.outputs),
-            "weight_bytes": sum(weights[x] for x in set(op.weights)),
+        with naming(f"node {labels[node]!r}"):
+            nodes[node] = _op_fields(facts)
+    taken, tensors, weights, ops = set(labels.values()), {}, {}, []
+    inputs: dict[Any, list[str]] = defaultdict(list)
+    outputs: dict[Any, list[Tensor]] = defaultdict(list)
+    for source, target, facts in digraph.in_edges(data=True):
+        name = labels[source]
+        with naming(f"the edge from {name!r} to {labels[target]!r}"):
+            costs = edge_costs(facts, nodes[source]["output_bytes"])
+        if costs is not None:
+            name = _edge_name(name, labels[target])
+            while name in taken:
+                name += "'"
+            taken.add(name)
+            outputs[source].append(Tensor(name, costs[0], copy_seconds=costs[1]))
+        inputs[target].append(name)
+    for node, fields in nodes.items():
+        label, made = labels[node], outputs[node]
+        output_bytes, weight_bytes = fields.pop("output_bytes"), fields.pop("weight_bytes")
+        if not made or len(made) < digraph.out_degree(node):
+            made = [Tensor(label, output_bytes), *made]
+        tensors |= {tensor.name: tensor for tensor in made}
+        if weight_bytes:
+            weights[label] = weight_bytes
+        wiring = {
+            "inputs": tuple(dict.fromkeys(inputs[node])),
+            "outputs": tuple(tensor.name for tensor in made),
         }
+        ops.append(Op(label, weights=(label,) * (label in weights), **wiring, **fields))
+    return Parts(digraph.graph.get("name") or "graph", ops, tensors, weights, None)
 
-    return all(facts["op"].name == node and unedited(node, facts) for node, facts in nodes)
+
+def _op_fields(facts: Mapping[Any, Any]) -> Facts:
+    given = facts_named(facts, NODE_KEYS)
+    numbers = ((key, x) for key, x in facts.items() if isinstance(x, Real) and abs(x) < math.inf)
+    return {
+        "type": str(given.get("type", "Op")),
+        "group": str(given["group"]) if "group" in given else None,
+        "flops": amount("flops", given["flops"]) if "flops" in given else None,
+        **op_times(given.get("seconds")),
+        **{key: byte_count(key, given.get(key, 0)) for key in SIZES},
+        "attributes": {
+            key: float(x) for key, x in numbers if isinstance(key, str) and plain_key(key) not in NODE_KEYS
+        },
+    }
+
+
+def _unedited_export(digraph: "networkx.DiGraph") -> Parts | None:
+    """Edits to nodes, edges or costs must win over the ops that to_networkx attached."""
+    ops = [op for _, op in digraph.nodes(data="op")]
+    if "tensors" not in digraph.graph or not all(isinstance(op, Op) for op in ops):
+        return None
+    parts = Parts(digraph.graph.get("name") or "graph", ops, *(digraph.graph[x] for x in Parts._fields[2:]))
+    edges = {(source, target): facts for source, target, facts in digraph.edges(data=True)}
+    return parts if _as_facts(parts) == (dict(digraph.nodes(data=True)), edges) else None
 
 
 def to_pyg(graph: Parts, arrays: GraphArrays) -> Any:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from placement.graphs.ops import GUESS, RUN, Op, Parts, Tensor
+from placement.graphs.ops import GUESS, RUN, Op, Parts, SavedCosts, Tensor
 from placement.graphs.support.errors import InputError, some
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ class Source:
     axes: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
     rewrites: tuple[Mapping[str, Any], ...] = ()  # JSON values: what made this graph from `original`
     original: "Graph | None" = None
+    saved: SavedCosts | None = None
 
 
 def check_size(op_count: int) -> None:
@@ -157,7 +158,7 @@ class Graph:
     def to_networkx(self) -> "networkx.DiGraph":
         from placement.graphs.convert import to_networkx
 
-        return to_networkx(self._parts, self.arrays)
+        return to_networkx(self._parts)
 
     @staticmethod
     def from_networkx(digraph: "networkx.DiGraph") -> "Graph":

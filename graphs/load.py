@@ -1,28 +1,36 @@
 """From what a user calls a model to its graph. A file's format is found from its content."""
 
 import os
+import pkgutil
 from collections.abc import Sequence
 
 from placement.graphs import zoo
-from placement.graphs.formats import dnn_partitioning, pipedream
 from placement.graphs.formats.dims import Dims, Sizes
 from placement.graphs.formats.language.blocks import LanguageGraph
 from placement.graphs.formats.language.config import read_config
 from placement.graphs.formats.language.model import LanguageModel
 from placement.graphs.formats.language.settings import LanguageOptions, language_graph
+from placement.graphs.formats.recognition import CONFIG, find_format
 from placement.graphs.formats.traced.sources import is_program, load_program
 from placement.graphs.graph import Graph
 from placement.graphs.rewrites.model_lists import listed_models
 from placement.graphs.support.errors import InputError
-from placement.graphs.support.files import PathLike, decode, naming, read_json, read_text
+from placement.graphs.support.files import PathLike, naming, read_json
 
 ZOO_PREFIX = "zoo:"
-HEAD_BYTES = 4096
-CONFIG = "config.json"
 FORMATS = (
-    "ONNX, OpenVINO IR (the .xml file), a .pt2 file, GGUF, a config.json of transformers, "
-    "or a PipeDream or dnn-partitioning profile"
+    "ONNX, OpenVINO IR (the .xml file), a .pt2 file, GGUF, a config.json of transformers, a PipeDream or "
+    "dnn-partitioning profile, a task graph (DOT, GraphML, node-link or DAGBench), or a saved problem"
 )
+RECORDED = {  # the readers of files that hold costs, and no model to run
+    "pipedream": "pipedream:read_pipedream",
+    "dnn-partitioning": "dnn_partitioning:read_dnn_partitioning",
+    "dot": "task_graphs:read_dot",
+    "graphml": "task_graphs:read_graphml",
+    "node-link": "task_graphs:read_node_link",
+    "dagbench": "dagbench:read_dagbench",
+    "problem": "saved_problem:read_saved_problem",
+}
 
 
 def load_graph(
@@ -103,43 +111,24 @@ def _read_folder(path: str) -> LanguageModel:
 
 
 def _read_file(path: str, dims: Dims) -> Graph | LanguageModel:
-    if is_gguf(path):
+    kind, document = find_format(path)
+    if kind == "gguf":
         from placement.graphs.formats.language.gguf_file import read_gguf
 
         return read_gguf(path)
-    with open(path, "rb") as file:
-        head = file.read(HEAD_BYTES)
-    text = decode(head, "replace").lstrip()
-    if not text and len(head) < HEAD_BYTES:
-        raise InputError("the file is empty")
-    if text.startswith("<") and "<net" in text:
+    if kind == "openvino":
         from placement.graphs.formats.openvino.graph import read_ir
 
         return read_ir(path, dims)
-    if text.startswith("version https://git-lfs"):
-        raise InputError("this is a Git LFS pointer and not the model; fetch it with `git lfs pull`")
-    if head[8:10] == b'{"' and head[4:8] == bytes(4):  # a length of 8 bytes, then JSON
-        raise InputError(f"a safetensors file holds only weights; name its folder, or the {CONFIG} beside it")
-    if not all(character.isprintable() or character.isspace() for character in text[:64]):
-        # ONNX has no magic number, so any other binary file is tried as one.
+    if kind == "binary":  # ONNX has no magic number, so any other binary file is tried as one
         from placement.graphs.formats.onnx.graph import read_onnx
 
         return read_onnx(path, dims)
-    return _read_text_file(path, text, dims)
-
-
-def _read_text_file(path: str, head: str, dims: Dims) -> Graph | LanguageModel:
-    """A config.json, or a profile with recorded times."""
-    if head.startswith("{"):
-        if dnn_partitioning.MARKER not in read_text(path):
-            if "model_type" in (document := read_json(path)):
-                return read_config(path, document)
-            kind = "a plan" if "stages" in document else "JSON of another kind"
-            raise InputError(f"this is {kind}; expected {FORMATS}")
-        graph = dnn_partitioning.read_dnn_partitioning(path)
-    elif pipedream.MARKER in head or " -- " in head:
-        graph = pipedream.read_pipedream(path)
-    else:
-        raise InputError(f"not a model; expected {FORMATS}")
+    if kind == "config":
+        return read_config(path, document)
+    if kind not in RECORDED:
+        raise InputError(f"{kind}; expected {FORMATS}")
+    read = pkgutil.resolve_name(f"placement.graphs.formats.{RECORDED[kind]}")
+    graph: Graph = read(path, document) if document else read(path)
     dims.check()
     return graph

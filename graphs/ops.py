@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 QUANTISED_OPS = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits", "QGemm")  # parts of their types
 # A tensor's size is from its shape, the most that the graph allows, a run on example inputs, or a guess.
@@ -55,6 +55,15 @@ class Op:
     group: str | None = None  # ops of one group stay on one device
     kernels: tuple[Kernel, ...] | None = None  # its work; None: it follows from its type, flops and tensors
     attributes: Mapping[str, float] = field(default_factory=dict, hash=False)  # the user's own features
+    # Recorded on each named device, with inf or no entry where it cannot run. `seconds` is then their mean.
+    device_seconds: Mapping[str, float] | None = field(default=None, hash=False)
+
+
+class SavedCosts(NamedTuple):
+    """What a saved problem holds besides its graph and its devices."""
+
+    objective: str
+    figures: Mapping[str, Any]  # the fields of saved_problem.SavedFigures
 
 
 class Parts(NamedTuple):

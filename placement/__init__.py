@@ -27,6 +27,7 @@ _HOMES = {
     "Stage": "placement.envs.problem.plan",
     "load_plan": "placement.envs.problem.plan",
     "Problem": "placement.envs.costs.costing:AutoProblem",
+    "load_problem": "placement.envs.costs.costing",
     "Schedule": "placement.envs.simulator",
     "simulate": "placement.figures:simulate_plan",
     "evaluate": "placement.envs.simulator",

@@ -1,6 +1,7 @@
 """Small graphs and clusters for tests."""
 
 from itertools import pairwise
+from pathlib import Path
 
 import networkx as nx
 import numpy as np
@@ -54,6 +55,15 @@ def heft_example(transfers="delays"):
     graph = Graph(ops, [Tensor(names[edge], 0, copy_seconds=seconds) for edge, seconds in HEFT_EDGES.items()])
     cluster = Cluster([Device(f"P{i}") for i in (1, 2, 3)], transfers=transfers)
     return cost_problem(graph, cluster, costs=np.array(HEFT_TIMES, float))
+
+
+def write_task_graphs(folder, count, branches=2):
+    """DOT files g0, g1 and so on: forks and joins, each with longer branches than the last."""
+    Path(folder).mkdir(parents=True)
+    for i in range(count):
+        lines = "".join(f"b{k} [Weight={5 + i + k}]; a -> b{k} -> z; " for k in range(branches))
+        text = f"digraph {{ edge [Weight=1]; a [Weight=1]; z [Weight=1]; {lines}}}"
+        Path(folder, f"g{i}.dot").write_text(text)
 
 
 def plan_of(*stages):

@@ -9,13 +9,14 @@ from placement.envs.costs.data_sizes import with_inputs
 from placement.envs.costs.estimate import estimate_costs
 from placement.envs.costs.serving import NEEDS_CLUSTER, serving_costs, with_host
 from placement.envs.problem.cluster import Cluster
-from placement.envs.problem.cluster_file import cluster_from_tables
 from placement.envs.problem.costs import Costs
 from placement.envs.problem.problem import Problem, check_objective
+from placement.envs.problem.recorded import has_times, own_cluster, recorded_costs, with_device_times
 from placement.envs.problem.rules import find_groups
 from placement.graphs.formats.language.blocks import LanguageGraph
 from placement.graphs.graph import Graph
 from placement.graphs.support.errors import InputError
+from placement.graphs.support.files import PathLike, naming
 
 
 def cost_problem(
@@ -23,9 +24,11 @@ def cost_problem(
     cluster: Cluster | None = None,
     *,
     costs: Costs | np.ndarray | None = None,
-    objective: str = "latency",
+    objective: str | None = None,
 ) -> Problem:
     """It finds the devices and the costs that it is not given. On real devices, that takes a profile."""
+    if objective is None:
+        objective = graph.source.saved.objective if graph.source.saved else "latency"
     check_objective(objective)
     cluster = with_host(graph, default_cluster(graph) if cluster is None else cluster)
     if costs is None:
@@ -36,8 +39,8 @@ def cost_problem(
 
 def default_cluster(graph: Graph) -> Cluster:
     """The file's own devices, or else this machine's."""
-    if graph.source.cluster is not None:
-        return cluster_from_tables(graph.source.cluster)
+    if (own := own_cluster(graph)) is not None:
+        return own
     if isinstance(graph, LanguageGraph):
         raise InputError(NEEDS_CLUSTER)
     if graph.source.model is None:
@@ -51,21 +54,13 @@ def find_costs(graph: Graph, cluster: Cluster) -> Costs:
     """Recorded times where the graph has them; else profiled on real devices, estimated on described ones."""
     if isinstance(graph, LanguageGraph):
         return serving_costs(graph, cluster)
-    if all(op.seconds is not None for op in graph.ops):
-        return _recorded_costs(graph, cluster)
+    if has_times(graph):
+        return recorded_costs(graph, cluster)
     if any(device.backend is not None for device in cluster.devices):
         from placement.envs.costs.profile import profile_costs
 
         return profile_costs(graph, cluster)
-    return estimate_costs(graph, cluster)
-
-
-def _recorded_costs(graph: Graph, cluster: Cluster) -> Costs:
-    seconds = np.tile([[op.seconds] for op in graph.ops], len(cluster)).astype(np.float64)
-    if (host := cluster.host_index) >= 0:
-        seconds[:, host] = [op.seconds if op.host_seconds is None else op.host_seconds for op in graph.ops]
-    source = "modelled" if graph.source.format == "generated" else "recorded"
-    return Costs(seconds / [device.speed for device in cluster.devices], (source,) * len(cluster))
+    return with_device_times(graph, cluster, estimate_costs(graph, cluster))
 
 
 class AutoProblem(Problem):
@@ -73,7 +68,8 @@ class AutoProblem(Problem):
 
     With no `cluster`, the graph file's own devices are used, or else those of this machine. `costs` may be
     an (ops, devices) table of seconds, with inf where a device cannot run an op. `inputs` are example arrays
-    by name: plans are measured on them, and they give the sizes of tensors that depend on the data.
+    by name: plans are measured on them, and they give the sizes of tensors that depend on the data. The
+    `objective` is latency, unless it is given or the graph is of a saved problem.
     """
 
     def __init__(
@@ -82,7 +78,7 @@ class AutoProblem(Problem):
         cluster: Cluster | None = None,
         *,
         costs: Costs | np.ndarray | None = None,
-        objective: str = "latency",
+        objective: str | None = None,
         inputs: Mapping[str, Any] | None = None,
     ) -> None:
         if inputs is not None:
@@ -90,3 +86,14 @@ class AutoProblem(Problem):
 
             graph = with_inputs(graph, InputChecker(graph)(inputs))
         vars(self).update(vars(cost_problem(graph, cluster, costs=costs, objective=objective)))
+
+
+def load_problem(path: PathLike) -> Problem:
+    """What `problem.save` wrote, or any other model file that has its own devices and times."""
+    from placement.graphs.load import load_graph
+
+    graph = load_graph(path)
+    with naming(path):
+        if graph.source.cluster is None:
+            raise InputError("this is a model with no devices; use Problem(load_graph(path), cluster)")
+        return AutoProblem(graph)

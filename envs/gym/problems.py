@@ -1,21 +1,27 @@
-"""Distributions of problems: generated graphs on random clusters."""
+"""Distributions of problems: generated graphs on random clusters, and folders of models."""
 
+import hashlib
+import os
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from placement.envs.costs.costing import cost_problem
+from placement.envs.gym.model_families import model_problem, models_of_split
 from placement.envs.gym.random_clusters import MOST_DEVICES, log_uniform, random_cluster
 from placement.envs.problem.cluster import Cluster, Device, Link
 from placement.envs.problem.problem import Problem
+from placement.envs.problem.recorded import own_cluster
 from placement.envs.simulator.growing.state import OVERLAP, REGIMES, SEQUENTIAL, STAGED, THROUGHPUT
 from placement.graphs.families import FAMILIES, MIN_OPS, SPLITS, VARIANTS, generate
 from placement.graphs.graph import Graph
 from placement.graphs.rewrites.training_step import training_step
+from placement.graphs.support import progress
 from placement.graphs.support.errors import InputError, unknown
+from placement.graphs.support.files import PathLike
 
 # Variants that are nearly chains teach little, and are drawn less often.
 CHANCES = {"resnet": 1, "inception": 4, "cells": 5, "densenet": 0.3, "encoder": 1, "mlp": 1, "towers": 1.5}
@@ -35,12 +41,15 @@ class Problems:
     cluster: Cluster | None
     devices: int | None
     count: int | None
+    models: tuple[Graph, ...] = ()  # from folders
 
-    @property
+    @cached_property
     def name(self) -> str:
         cluster = self.devices or "random" if self.cluster is None else "+".join(self.cluster.names)
+        held = repr([(graph.ops, graph.tensors) for graph in self.models]).encode()
+        models = [f"{len(self.models)} models {hashlib.sha256(held).hexdigest()[:8]}"] * bool(self.models)
         words = (
-            "+".join(self.variants),
+            "+".join([*self.variants, *models]),
             self.split,
             "-".join(map(str, self.ops)),
             "+".join(dict.fromkeys(self.regimes)),
@@ -51,7 +60,9 @@ class Problems:
     def max_devices(self) -> int:
         if self.cluster is not None:
             return len(self.cluster)
-        return self.devices or MOST_DEVICES + 1  # a cluster with stage caps also has a host
+        own = [len(own_cluster(graph) or ()) for graph in self.models]
+        drawn = MOST_DEVICES + 1 if self.variants or not all(own) else 0  # one with stage caps has a host too
+        return self.devices or max([drawn, *own])
 
     def __call__(self, rng: np.random.Generator) -> Problem:
         return self[int(rng.integers(self.count or ENDLESS))]
@@ -66,8 +77,8 @@ class Problems:
 
 
 def problems(
-    family: str | Sequence[str] = "all",
-    split: str = "train",
+    family: PathLike | Sequence[PathLike] = "all",
+    split: str | None = None,
     *,
     ops: int | tuple[int, int] = (50, 200),
     regime: str | Sequence[str] = "overlap",
@@ -78,12 +89,16 @@ def problems(
     """A distribution over generated graphs of about `ops` ops, each on a random cluster.
 
     `family` and `regime` are a name, several, or "all". Fix the `cluster`, or only the number of `devices`.
-    With `count` there are that many problems, which are kept once drawn.
+    With `count` there are that many problems, which are kept once drawn. The `split` is by default "train".
+    A folder of models is a family too, with a problem for each model, on its own devices if it has any.
     """
     kinds = {"all": VARIANTS, **FAMILIES, **{name: (name,) for name in VARIANTS}}
-    variants = _expand("graph family", family, kinds)
+    names = [family] if isinstance(family, str | os.PathLike) else list(family)
+    folders = [name for name in names if name not in kinds and os.path.isdir(name)]
+    generated = [os.fspath(name) for name in names if name not in folders]
+    variants = _expand("graph family or folder", generated, kinds) if generated or not folders else ()
     regimes = _expand("regime", regime, {"all": REGIMES, **{name: (name,) for name in REGIMES}})
-    if split not in SPLITS:
+    if split not in (None, *SPLITS):
         raise InputError(unknown("split", split, SPLITS))
     low, high = ops if isinstance(ops, tuple | list) else (ops, ops)
     if not MIN_OPS <= low <= high:
@@ -92,7 +107,19 @@ def problems(
         raise InputError("devices must be 2 or more, and count 1 or more")
     if cluster is not None and (devices is not None or not set(regimes) <= {"overlap", "throughput"}):
         raise InputError("a cluster fixes its own devices and regime; only the regime throughput adds to it")
-    return Problems(variants, split, (low, high), regimes, cluster, devices, count)
+    models = tuple(graph for folder in folders for graph in _load_folder(folder, split))
+    count = count or (None if variants else len(models))
+    return Problems(variants, split or "train", (low, high), regimes, cluster, devices, count, models)
+
+
+def _load_folder(folder: PathLike, split: str | None) -> Iterator[Graph]:
+    from placement.graphs.load import load_graph
+
+    if not (paths := models_of_split(folder, split)):
+        raise InputError(f"{folder}: has no model for the split {split or 'train'!r}")
+    for path in paths:
+        progress.report(f"loading {path}")
+        yield load_graph(path)
 
 
 def _expand(kind: str, names: str | Sequence[str], known: Mapping[str, Iterable[str]]) -> tuple[str, ...]:
@@ -106,6 +133,10 @@ def _expand(kind: str, names: str | Sequence[str], known: Mapping[str, Iterable[
 def _draw(problems: Problems, index: int) -> Problem:
     rng = random.Random(f"problem/{problems.split}/{index}")
     regime = REGIMES.index(rng.choice(problems.regimes))
+    turn, is_generated = divmod(index, 2) if problems.variants else (index, 0)
+    if problems.models and not is_generated:
+        model, seed = problems.models[turn % len(problems.models)], f"{problems.split}/{index}"
+        return model_problem(model, problems.cluster, problems.devices, REGIMES[regime], seed)
     objective = "throughput" if regime == THROUGHPUT else "latency"
     (variant,) = rng.choices(
         problems.variants, [CHANCES.get(name, USUAL_CHANCE) for name in problems.variants]

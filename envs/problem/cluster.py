@@ -148,8 +148,8 @@ class Cluster:
             object.__setattr__(self, key, tuple(getattr(self, key)))
         if not 1 <= len(self.devices) <= MAX_DEVICES:
             raise InputError(f"a cluster needs 1 to {MAX_DEVICES} devices, and has {len(self.devices)}")
-        spellings = [_plain(name) for name in self.names]
-        if repeated := [name for name in self.names if spellings.count(_plain(name)) > 1]:
+        spellings = [plain_name(name) for name in self.names]
+        if repeated := [name for name in self.names if spellings.count(plain_name(name)) > 1]:
             raise InputError(f"device names must differ in more than case and spacing: {some(repeated)}")
         if self.transfers not in TRANSFERS:
             raise InputError(unknown("transfers setting", self.transfers, TRANSFERS))
@@ -178,12 +178,12 @@ class Cluster:
         """The named host, or else a device called "cpu" or "host"; -1 when the host only relays."""
         if self.host is not None:
             return self.index(self.host)
-        return next((i for i, name in enumerate(self.names) if _plain(name) in ("cpu", "host")), -1)
+        return next((i for i, name in enumerate(self.names) if plain_name(name) in ("cpu", "host")), -1)
 
     def index(self, name: str) -> int:
         """A device's position. Letter case and spacing do not matter."""
         for position, device in enumerate(self.devices):
-            if _plain(device.name) == _plain(name):
+            if plain_name(device.name) == plain_name(name):
                 return position
         raise InputError(unknown("device", name, self.names))
 
@@ -227,5 +227,5 @@ def _listed(record: Device | Rule, *keys: str) -> None:
             object.__setattr__(record, key, (text,))
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return "".join(name.split()).casefold()

@@ -1,15 +1,17 @@
 """A placement problem: the graph, the devices, the costs and the hard limits."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from placement.envs.problem.cluster import Cluster
 from placement.envs.problem.costs import Costs
-from placement.envs.problem.rules import find_allowed, find_groups, find_hazards, find_unmatched
+from placement.envs.problem.rules import find_allowed, find_groups, find_hazards, find_unmatched, hazards_on
 from placement.envs.problem.tables import Tables, assumes_link, build_tables
-from placement.graphs.graph import Graph
+from placement.graphs.graph import Graph, Source
 from placement.graphs.support.errors import InputError, some, unknown
+from placement.graphs.support.files import PathLike, write_atomically
 
 OBJECTIVES = ("latency", "throughput")
 
@@ -48,6 +50,28 @@ class Problem:
 
     def with_costs(self, costs: Costs) -> "Problem":
         return Problem(self.graph, self.cluster, costs=costs, objective=self.objective)
+
+    def without_model(self) -> "Problem":
+        """The same costs and limits with no weights or native objects, to save or to send to a worker."""
+        g, costs = self.graph, self.costs
+        source = Source("graph", notes=g.source.notes)
+        graph = Graph(
+            g.ops, g.tensors.values(), weights=g.weights, outputs=g.outputs, name=g.name, source=source
+        )
+        if hazards := [g.position[op] for op in hazards_on(g, self.cluster)]:  # only the model tells of these
+            costs = replace(costs, seconds=self.seconds.copy())
+            costs.seconds[hazards] = np.where(self.allowed, self.seconds, np.inf)[hazards]
+        return Problem(graph, self.cluster, costs=costs, objective=self.objective)
+
+    def to_json(self) -> str:
+        from placement.envs.problem.problem_file import problem_text
+
+        bare = self.without_model()
+        return problem_text(bare.graph, bare.cluster, bare.costs, bare.objective)
+
+    def save(self, path: PathLike) -> None:
+        """One file with the graph, the devices and the costs, and no weights. `load_problem` reads it."""
+        write_atomically(path, self.to_json())
 
     @property
     def notes(self) -> tuple[str, ...]:

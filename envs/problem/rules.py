@@ -104,14 +104,14 @@ def _on_openvino(cluster: Cluster) -> np.ndarray:
     return np.array([device.backend == "openvino" for device in cluster.devices])
 
 
-def _hazards(graph: Graph, cluster: Cluster) -> Mapping[str, "Hazard"]:
+def hazards_on(graph: Graph, cluster: Cluster) -> Mapping[str, "Hazard"]:
     return openvino_hazards(graph) if _on_openvino(cluster).any() else {}
 
 
 def computes_rightly(graph: Graph, cluster: Cluster) -> np.ndarray:
     """(ops, devices). Raises InfeasibleError if no device gives an op's right values."""
     right = np.ones((len(graph), len(cluster)), np.bool_)
-    for op, hazard in _hazards(graph, cluster).items():
+    for op, hazard in hazards_on(graph, cluster).items():
         if not hazard.can_be_checked:
             right[graph.position[op]] = ~_on_openvino(cluster)
             if not right[graph.position[op]].any():
@@ -125,7 +125,7 @@ def computes_rightly(graph: Graph, cluster: Cluster) -> np.ndarray:
 def find_hazards(graph: Graph, cluster: Cluster) -> list[str]:
     """A note for each reason that keeps ops off OpenVINO."""
     ops: dict[str, list[str]] = {}
-    for op, hazard in ({} if _on_openvino(cluster).all() else _hazards(graph, cluster)).items():
+    for op, hazard in ({} if _on_openvino(cluster).all() else hazards_on(graph, cluster)).items():
         ops.setdefault(hazard.reason, []).append(op)
     return [f"{some(names, 3)} kept off OpenVINO: {reason}" for reason, names in ops.items()]
 
@@ -150,7 +150,7 @@ def find_allowed(graph: Graph, cluster: Cluster, seconds: np.ndarray, groups: np
         raise InputError(f"the pins leave no device that supports the ops {stranded}")
 
     # An op that only a check at each call makes safe on OpenVINO runs there only if it must.
-    for op in _hazards(graph, cluster):
+    for op in hazards_on(graph, cluster):
         if (elsewhere := allowed[graph.position[op]] & ~_on_openvino(cluster)).any():
             allowed[graph.position[op]] = elsewhere
 

@@ -43,7 +43,7 @@ class Tables(Struct):
 
 def assumes_link(graph: Graph, cluster: Cluster, costs: Costs) -> bool:
     described = all(cluster.known_link(*pair) for pair in permutations(range(len(cluster)), 2))
-    recorded = all(tensor.copy_seconds is not None for tensor in graph.tensors.values())
+    recorded = all(graph.tensors[name].copy_seconds is not None for op in graph.ops for name in op.inputs)
     return not (described or recorded or costs.link_latency is not None)
 
 

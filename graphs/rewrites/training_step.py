@@ -36,7 +36,7 @@ def training_step(graph: Graph) -> Graph:
         backward.append(_backward_op(op, suffix, (*seeds, *received), tuple(x.name for x in sent)))
     old = graph.source
     origin = old.origin and PREFIX + old.origin
-    source = Source("training step", None, origin, old.dims, old.cluster, old.notes)
+    source = Source("training step", None, origin, old.dims, old.cluster, old.notes, saved=old.saved)
     name = PREFIX + graph.name
     return Graph(
         forward + backward, tensors, weights=weights, outputs=graph.outputs, name=name, source=source
@@ -56,6 +56,7 @@ def _backward_op(op: Op, suffix: str, received: tuple[str, ...], sent: tuple[str
         host_seconds=_times(factor, op.host_seconds),
         host_only=op.host_only,
         group=op.group,
+        device_seconds=op.device_seconds and {name: factor * x for name, x in op.device_seconds.items()},
     )
 
 

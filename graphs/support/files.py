@@ -8,11 +8,12 @@ import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from placement.graphs.support.errors import InputError
 
 PathLike = str | os.PathLike[str]
+T = TypeVar("T")
 
 MAX_TEXT_BYTES = 2**29
 
@@ -64,6 +65,16 @@ def read_json(path: PathLike) -> dict[str, Any]:
         if not isinstance(document, dict):
             raise InputError("expected a JSON object")
         return document
+
+
+def checked(document: object, schema: type[T], kind: str) -> T:
+    """JSON values as a msgspec type. A number may be written as text."""
+    import msgspec
+
+    try:
+        return msgspec.convert(document, schema, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"not a valid {kind}: {error}") from None
 
 
 def read_toml(path: PathLike) -> dict[str, Any]:

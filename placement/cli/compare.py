@@ -44,6 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from placement.cli.loading import load_problems
+    from placement.graphs.formats.recognition import with_folders_opened
     from placement.placers.comparison import compare, summarise, to_csv
     from placement.placers.methods import check_method
 
@@ -52,6 +53,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("--methods names no method")
     for method in methods:
         check_method(method)
+    args.models = with_folders_opened(args.models)
     if args.csv is not None:
         check_writable(args.csv)
         options.check_not_input(args.csv, *args.models, args.cluster, args.profile)
@@ -72,12 +74,12 @@ def run(args: argparse.Namespace) -> int:
     for model, method, error in dict.fromkeys((r.model, r.method, r.error) for r in runs if r.error):
         note(f"note: {method} gave no plan for {model}: {error}")
 
-    rows = summarise(runs)
+    rows, objectives = summarise(runs), dict.fromkeys(problem.objective for problem in problems.values())
     if args.json:
-        limits = {"objective": args.objective, "budget": budget, "seconds": args.seconds}
+        limits = {"objective": " or ".join(objectives), "budget": budget, "seconds": args.seconds}
         say_json(limits | {"summary": rows, "runs": [asdict(one) for one in runs]})
     else:
-        quantity = "period" if args.objective == "throughput" else "latency"
+        quantity = " or ".join("period" if name == "throughput" else name for name in objectives)
         say(f"Predicted {quantity}, over {args.seeds} seed{'s' * (args.seeds > 1)}\n")
         say_table(("model", "method", "median", "best", "worst", "evaluations", "search"), map(_cells, rows))
     return status or int(all(one.error for one in runs))

@@ -27,7 +27,7 @@ def make_problem(
     graph: "Graph",
     cluster: "Cluster | None",
     profile: str | None,
-    objective: str,
+    objective: str | None,
     costs: "Costs | None" = None,
 ) -> "Problem":
     from placement.cli.terminal import note
@@ -85,7 +85,7 @@ def load_problem(args: argparse.Namespace, model: str, shared_dims: bool = False
     sizes: dict[str, Any] = {"default_dims" if shared_dims else "dims": dims}
     graph = load_graph(model, **sizes, **language.options(args))
     graph = with_inputs_from(graph, args.inputs)
-    return make_problem(graph, cluster, args.profile, getattr(args, "objective", None) or "latency")
+    return make_problem(graph, cluster, args.profile, getattr(args, "objective", None))
 
 
 def load_problems(args: argparse.Namespace) -> dict[str, "Problem"]:

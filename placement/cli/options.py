@@ -85,7 +85,7 @@ def add_model(parser: argparse.ArgumentParser, several: bool = False) -> None:
     """With `several`, `args.models` lists separate problems. Otherwise `args.model` names one request's."""
     text = "a model or profile file, zoo:NAME, or file.py:function"
     if several:
-        parser.add_argument("models", nargs="+", metavar="MODEL", help=text)
+        parser.add_argument("models", nargs="+", metavar="MODEL", help=f"{text}; or a folder of them")
     else:
         text += "; several ONNX models run as one request"
         parser.add_argument("model", nargs="+", action=_JoinModels, metavar="MODEL", help=text)
@@ -119,11 +119,11 @@ def add_plan(parser: argparse.ArgumentParser) -> None:
     add_cluster(parser)
 
 
-def add_objective(parser: argparse.ArgumentParser, default: str | None = "latency") -> None:
+def add_objective(parser: argparse.ArgumentParser) -> None:
+    """If it is not given, it is that of the plan or the saved problem, or else latency."""
     parser.add_argument(
         "--objective",
         choices=("latency", "throughput"),
-        default=default,
         help="the time of one request, or the period of a pipeline of many",
     )
 

@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--seconds", type=options.positive_float, default=2.0, metavar="S", help="time to measure (default 2)"
     )
     parser.add_argument("--hetero", action="store_true", help="run through OpenVINO HETERO, with no overlap")
-    options.add_objective(parser, default=None)
+    options.add_objective(parser)
     options.add_ray(parser)
     options.add_json(parser)
 

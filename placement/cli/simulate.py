@@ -13,7 +13,7 @@ from placement.cli.terminal import note, say_json
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_plan(parser)
-    options.add_objective(parser, default=None)
+    options.add_objective(parser)
     parser.add_argument(
         "--time-stages",
         action="store_true",

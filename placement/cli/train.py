@@ -79,6 +79,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from placement.graphs.formats.recognition import with_folders_opened
+
+    args.models, args.validate = with_folders_opened(args.models), with_folders_opened(args.validate)
     settings, checkpoint = dict(args.set), Path(f"{args.output}.checkpoint")
     find_settings(args.method or "hsdag", settings)
     for output in filter(None, (args.output, args.curves, args.plot)):

@@ -10,7 +10,6 @@ from typing import Any
 
 from placement.api import place
 from placement.envs.problem.problem import Problem
-from placement.graphs.graph import Graph
 from placement.graphs.support import progress
 from placement.graphs.support.errors import PlacementError
 from placement.graphs.support.text import csv_cell
@@ -58,7 +57,7 @@ def compare(
         return
     from placement.envs.measure.workers import Pool
 
-    portable = {name: _without_model(problem) for name, problem in problems.items()}
+    portable = {name: problem.without_model() for name, problem in problems.items()}
     with Pool(workers, ray=ray) as pool:
         # A search that is limited by the clock gets its machine to itself.
         hold = None if seconds is None else "cpu"
@@ -67,13 +66,6 @@ def compare(
             progress.report(f"run {number} of {len(runs)}: {run.method} on {run.model}")
             outcome = future.result()
             yield outcome.value if outcome.ok else replace(run, error=outcome.error)
-
-
-def _without_model(problem: Problem) -> Problem:
-    """The same costs with no weights or native objects, to send to a worker."""
-    g = problem.graph
-    graph = Graph(g.ops, g.tensors.values(), weights=g.weights, outputs=g.outputs, name=g.name)
-    return Problem(graph, problem.cluster, costs=problem.costs, objective=problem.objective)
 
 
 def summarise(runs: Sequence[Run]) -> list[dict[str, Any]]:
