@@ -1,5 +1,6 @@
 """Devices and stages as the plain data that the runner takes, and that an export's manifest holds."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from placement.envs.executors.cores import mask_of, thread_count
@@ -9,6 +10,7 @@ from placement.envs.problem.plan import Plan
 from placement.graphs.formats.pieces import Piece, models_of, openvino_hazards
 from placement.graphs.graph import Graph
 
+HETERO, MEMBERS = "HETERO", "placed by HETERO on"
 COPIES_AT_ONCE = 4  # of the activations, when an accelerator is tuned for throughput
 
 
@@ -50,6 +52,12 @@ def uses_hetero(graph: Graph, cluster: Cluster, plan: Plan) -> bool:
     if cluster.execution != "sequential" or not is_fixed or len(models_of(graph)) > 1:
         return False
     return all(hazard.can_be_checked for hazard in openvino_hazards(graph).values())
+
+
+def hetero_device(members: Sequence[Device]) -> Device:
+    """It stands for HETERO placing a model itself on these devices, the first by preference."""
+    names = tuple(member.name for member in members)
+    return Device(f"{HETERO}:{','.join(names)}", backend="openvino", target=HETERO, options={MEMBERS: names})
 
 
 def tuned_for(graph: Graph, cluster: Cluster, device: Device, objective: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Protocol, cast
 
 from placement.envs.executors.backends import find_backend, unsplit_plan
 from placement.envs.executors.cores import check_cores
-from placement.envs.executors.entries import device_entry, stage_entry, uses_hetero
+from placement.envs.executors.entries import MEMBERS, device_entry, stage_entry, uses_hetero
 from placement.envs.executors.interface import Runnable, Values
 from placement.envs.executors.runner.errors import RefusedError, RunError
 from placement.envs.executors.runner.onnxruntime_stage import SharedStage
@@ -95,8 +95,13 @@ class _Compiler:
         if on_openvino and uses_hetero(plan.graph_for(graph), self._cluster, plan):
             from placement.envs.executors.hetero import compile_hetero, precisions_of
 
-            self.precisions |= precisions_of(steps)
+            self.precisions |= precisions_of(steps[0].model, [step.device for step in steps])
             return Route([(partial(compile_hetero, steps), ONE_LANE)], self._manifest)
+        if members := [self._cluster.device(name) for name in steps[0].device.options.get(MEMBERS, ())]:
+            from placement.envs.executors.hetero import compile_unplaced, precisions_of
+
+            self.precisions |= precisions_of(steps[0].model, members)
+            return Route([(partial(compile_unplaced, steps[0].model, members), ONE_LANE)], self._manifest)
         loaders = [
             (partial(self._compile, s), device_entry(s.device) | {"name": s.device.name}) for s in steps
         ]

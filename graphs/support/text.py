@@ -1,5 +1,9 @@
 """Users' text and our quantities, made safe and readable for terminals and spreadsheets."""
 
+import csv
+import io
+from collections.abc import Mapping, Sequence
+
 
 def printable(text: object) -> str:
     """Escape control characters, so that a name cannot steer a terminal."""
@@ -10,6 +14,13 @@ def csv_cell(value: object) -> object:
     """Mark text that a spreadsheet would otherwise run as a formula."""
     risky = isinstance(value, str) and value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n"))
     return f"'{value}" if risky else value
+
+
+def to_csv(rows: Sequence[Mapping[str, object]]) -> str:
+    """The first row's keys are the header."""
+    text = io.StringIO()
+    csv.writer(text).writerows([*rows[:1], *(map(csv_cell, row.values()) for row in rows)])
+    return text.getvalue()
 
 
 def format_seconds(seconds: float) -> str:

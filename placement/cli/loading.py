@@ -3,6 +3,8 @@
 import argparse
 import os
 import re
+from collections.abc import Sequence
+from pathlib import Path
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from placement.envs.problem.plan import Plan
     from placement.envs.problem.problem import Problem
     from placement.graphs.graph import Graph
+    from placement.placers.budget import Placer
 
 _ONNX_NAME = re.compile(r"^zoo:(?!jax-)|\.onnx$")
 
@@ -93,6 +96,27 @@ def load_problems(args: argparse.Namespace) -> dict[str, "Problem"]:
     typed = {model: load_problem(args, model, len(args.models) > 1) for model in dict.fromkeys(args.models)}
     short = {problem.graph.name: problem for problem in typed.values()}
     return short if len(short) == len(typed) else typed
+
+
+def load_methods(lists: Sequence[str]) -> dict[str, "str | Placer"]:
+    """By the label of each row: a method's name, or the path of a policy."""
+    from placement.learn.policy_file import load_policy
+    from placement.placers.methods import METHODS, check_method
+
+    parts = (x.strip() for text in lists for x in ([text] if os.path.exists(text) else text.split(",")))
+    names = [x for part in map(os.path.expanduser, parts) for x in ([part] if os.path.exists(part) else part.split())]
+    if not names:
+        raise InputError("--methods names no method")
+    methods: dict[str, str | Placer] = {}
+    for name in names:
+        if name in METHODS or not (os.path.exists(name) or re.search(r"[./\\]", name)):
+            check_method(name)
+            methods[name] = name
+        elif paths := sorted(map(str, Path(name).rglob("*.safetensors"))) if os.path.isdir(name) else [name]:
+            methods |= {path: load_policy(path) for path in paths}
+        else:
+            raise InputError(f"{name}: the folder holds no policy, whose name would end in .safetensors")
+    return methods
 
 
 def _find_plan(args: argparse.Namespace) -> "Plan":

@@ -133,6 +133,19 @@ def add_budget(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seconds", type=positive_float, metavar="S", help="most search time")
 
 
+def add_methods(parser: argparse.ArgumentParser, default: str) -> None:
+    text = f"names, policy files or folders of them; may repeat (default {default})"
+    parser.add_argument("--methods", "--method", action="append", metavar="A,B", help=text)
+
+
+def add_runs(parser: argparse.ArgumentParser) -> None:
+    """How often each method runs, and where."""
+    parser.add_argument("--seeds", type=positive_int, default=3, metavar="N", help="how many (default 3)")
+    add_seed(parser)
+    parser.add_argument("--workers", type=positive_int, metavar="N", help="run in this many processes")
+    add_ray(parser)
+
+
 def check_not_input(output: str, *inputs: str | None) -> None:
     """Refuse to write over a file that the command reads."""
     for given in (path for name in inputs if name for path in listed_models(name)):

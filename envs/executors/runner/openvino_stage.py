@@ -79,20 +79,21 @@ def _another_cpu(number: int) -> str:
 
 
 def compile_with_affinity(
-    model: Any, affinity: Mapping[str, str], devices: Mapping[str, Entry], stage: Entry
+    model: Any, affinity: Mapping[str, str] | None, devices: Mapping[str, Entry], stage: Entry
 ) -> Any:
-    """For HETERO. `affinity` has each node's device, by friendly name."""
+    """For HETERO. `affinity` has each node's device, by friendly name. With None, HETERO chooses."""
     targets: dict[str, str] = {}
     settings = {}
-    for name in filter(set(affinity.values()).__contains__, devices):
+    for name in filter(set(affinity.values() if affinity else devices).__contains__, devices):
         target = devices[name]["target"]
         if target == "CPU" and target in settings:
             target = _another_cpu(len(targets) + 1)
         targets[name], settings[target] = target, openvino_settings(stage, devices[name])
     _give_checked_values(model, stage)
-    for node in model.get_ops():
-        placed = node if node.get_friendly_name() in affinity else node.input_value(0).get_node()
-        node.get_rt_info()["affinity"] = targets[affinity[placed.get_friendly_name()]]
+    if affinity:
+        for node in model.get_ops():
+            placed = node if node.get_friendly_name() in affinity else node.input_value(0).get_node()
+            node.get_rt_info()["affinity"] = targets[affinity[placed.get_friendly_name()]]
     return compile_openvino(model, f"HETERO:{','.join(settings)}", {"DEVICE_PROPERTIES": settings})
 
 
