@@ -1,6 +1,7 @@
 """One OpenVINO HETERO model, placed by a plan or by HETERO itself. Its pieces run one after another."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from placement.envs.executors.entries import openvino_checks, stage_entry
 from placement.envs.executors.openvino_stage import openvino_entry, spare_for
@@ -11,10 +12,9 @@ from placement.envs.executors.runner.openvino_stage import (
     openvino_settings,
 )
 from placement.envs.executors.steps import SubModel
+from placement.envs.problem.cluster import Device
 from placement.graphs.formats.pieces import Piece, join_openvino, to_openvino, whole
 from placement.graphs.graph import Graph
-from placement.envs.problem.cluster import Device
-from typing import Any
 
 
 def compile_hetero(steps: Sequence[SubModel]) -> OpenVinoStage:
@@ -30,7 +30,9 @@ def compile_unplaced(graph: Graph, devices: Sequence[Device]) -> OpenVinoStage:
     return _compile(piece, to_openvino(piece), None, devices)
 
 
-def _compile(piece: Piece, model: Any, affinity: dict[str, str] | None, devices: Sequence[Device]) -> OpenVinoStage:
+def _compile(
+    piece: Piece, model: Any, affinity: dict[str, str] | None, devices: Sequence[Device]
+) -> OpenVinoStage:
     entry = stage_entry(piece) | openvino_checks(piece)
     compiled = compile_with_affinity(model, affinity, {x.name: openvino_entry(x) for x in devices}, entry)
     return OpenVinoStage(compiled, entry, spare_for(piece, devices[0]))

@@ -17,12 +17,16 @@ from placement.graphs.support.files import PathLike, naming
 HELD_OUT = {"test": 4, "valid": 8}  # one model in so many
 
 
+def has_splits(folder: PathLike) -> bool:
+    return any(os.path.isdir(os.path.join(folder, name)) for name in SPLITS)
+
+
 def models_of_split(folder: PathLike, split: str | None) -> list[str]:
     """The subfolder of that name, if it has such; otherwise a fixed share of its models. It may be empty.
 
     With no `split`, it is all the models that the folder does not set aside.
     """
-    if any(os.path.isdir(os.path.join(folder, name)) for name in SPLITS):
+    if has_splits(folder):
         part = os.path.join(folder, split or "train")
         return models_in(part) if os.path.isdir(part) else []
     models = models_in(folder)

@@ -28,6 +28,7 @@ CHANCES = {"resnet": 1, "inception": 4, "cells": 5, "densenet": 0.3, "encoder": 
 USUAL_CHANCE = 1.5
 TRAINING_STEP_CHANCE = 0.08
 ENDLESS = 10**12
+KINDS = {"all": VARIANTS, **FAMILIES, **{name: (name,) for name in VARIANTS}}
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,11 +93,10 @@ def problems(
     With `count` there are that many problems, which are kept once drawn. The `split` is by default "train".
     A folder of models is a family too, with a problem for each model, on its own devices if it has any.
     """
-    kinds = {"all": VARIANTS, **FAMILIES, **{name: (name,) for name in VARIANTS}}
     names = [family] if isinstance(family, str | os.PathLike) else list(family)
-    folders = [name for name in names if name not in kinds and os.path.isdir(name)]
+    folders = list(filter(is_folder, names))
     generated = [os.fspath(name) for name in names if name not in folders]
-    variants = _expand("graph family or folder", generated, kinds) if generated or not folders else ()
+    variants = _expand("graph family or folder", generated, KINDS) if generated or not folders else ()
     regimes = _expand("regime", regime, {"all": REGIMES, **{name: (name,) for name in REGIMES}})
     if split not in (None, *SPLITS):
         raise InputError(unknown("split", split, SPLITS))
@@ -110,6 +110,11 @@ def problems(
     models = tuple(graph for folder in folders for graph in _load_folder(folder, split))
     count = count or (None if variants else len(models))
     return Problems(variants, split or "train", (low, high), regimes, cluster, devices, count, models)
+
+
+def is_folder(family: PathLike) -> bool:
+    """A generated family's name wins over a folder's; `./cnn` names the folder."""
+    return family not in KINDS and os.path.isdir(family)
 
 
 def _load_folder(folder: PathLike, split: str | None) -> Iterator[Graph]:

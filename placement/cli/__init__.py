@@ -24,6 +24,7 @@ COMMANDS: tuple[str, ...] = (
     "profile",
     "compare",
     "train",
+    "matrix",
     "export",
     "report",
     "rank",

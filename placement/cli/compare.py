@@ -85,7 +85,9 @@ def _check_measurable(problems: dict[str, "Problem"], args: argparse.Namespace) 
         if problem.graph.source.model is None or not problem.cluster.is_real:
             raise InputError(f"{model}: --measure needs a model that can run, on devices that have a backend")
         if problem.costs.elsewhere and args.ray is None:
-            raise InputError(f"{args.profile}: it is of another machine, so its plans cannot be measured here")
+            raise InputError(
+                f"{args.profile}: it is of another machine, so its plans cannot be measured here"
+            )
 
 
 def _show(runs: list["Run"], objectives: list[str], args: argparse.Namespace) -> None:

@@ -4,9 +4,9 @@ import argparse
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from placement.cli import language
@@ -104,7 +104,11 @@ def load_methods(lists: Sequence[str]) -> dict[str, "str | Placer"]:
     from placement.placers.methods import METHODS, check_method
 
     parts = (x.strip() for text in lists for x in ([text] if os.path.exists(text) else text.split(",")))
-    names = [x for part in map(os.path.expanduser, parts) for x in ([part] if os.path.exists(part) else part.split())]
+    names = [
+        x
+        for part in map(os.path.expanduser, parts)
+        for x in ([part] if os.path.exists(part) else part.split())
+    ]
     if not names:
         raise InputError("--methods names no method")
     methods: dict[str, str | Placer] = {}

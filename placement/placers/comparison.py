@@ -98,7 +98,9 @@ def with_measured_times(
     for name in cluster.names:
         schedule = simulate(unpinned, plan := unsplit_plan(graph, name))
         run = Run(model, ALONE.format(name), None, error="; ".join(schedule.violations) or None)
-        rivals.append(run if run.error else replace(run, predicted_seconds=schedule.seconds, stages=1, plan=plan))
+        rivals.append(
+            run if run.error else replace(run, predicted_seconds=schedule.seconds, stages=1, plan=plan)
+        )
     rivals += [Run(model, x.name, None, plan=unsplit_plan(graph, x.name)) for x in hetero_devices(problem)]
     rows = [*rivals, *runs]
     timings = iter(time_side_by_side(problem, [run.plan for run in rows if run.plan], seconds, ray))
@@ -107,7 +109,9 @@ def with_measured_times(
         if not (found := next(timings)).ok:
             return replace(run, measuring_error=found.error)
         low, high = found.percentile(10), found.percentile(90)
-        return replace(run, measured_seconds=found.seconds, p10_measured_seconds=low, p90_measured_seconds=high)
+        return replace(
+            run, measured_seconds=found.seconds, p10_measured_seconds=low, p90_measured_seconds=high
+        )
 
     return [timed(run) if run.plan else run for run in rows]
 
@@ -132,7 +136,12 @@ def _row(runs: Sequence[Run]) -> dict[str, Any]:
         return [getattr(run, key) for run in runs if getattr(run, key) is not None]
 
     failed = sum(bool(run.error or run.measuring_error) for run in runs)
-    row: dict[str, Any] = {"model": runs[0].model, "method": runs[0].method, "runs": len(runs), "failed": failed}
+    row: dict[str, Any] = {
+        "model": runs[0].model,
+        "method": runs[0].method,
+        "runs": len(runs),
+        "failed": failed,
+    }
     for key in ("predicted_seconds", "evaluations", "search_seconds", "stages", "measured_seconds"):
         row[key] = statistics.median(known(key)) if known(key) else None
     for key in ("predicted_seconds", "measured_seconds"):

@@ -73,4 +73,6 @@ def time_side_by_side(
 def _on_one_scale(earlier: dict[Plan, Measurement], heat: dict[Plan, Measurement]) -> dict[Plan, Measurement]:
     scale = next((earlier[plan].seconds / heat[plan].seconds for plan in earlier if plan in heat), 1.0)
     new = {plan: timed for plan, timed in heat.items() if plan not in earlier}
-    return earlier | {plan: replace(x, samples=tuple(scale * s for s in x.samples)) for plan, x in new.items()}
+    return earlier | {
+        plan: replace(x, samples=tuple(scale * s for s in x.samples)) for plan, x in new.items()
+    }

@@ -51,7 +51,10 @@ def test_one_command_times_each_device_hetero_and_each_method(cli, tmp_path):
     assert list(rows) == ["A alone", "B alone", "C alone", "HETERO:A,B", "HETERO:B,A", "heft", "random"]
     assert rows.pop("C alone")["failed"] == 1
     assert all(row["measured_seconds"] > 0 and not row["failed"] for row in rows.values())
-    assert [name for name, row in rows.items() if not row["predicted_seconds"]] == ["HETERO:A,B", "HETERO:B,A"]
+    assert [name for name, row in rows.items() if not row["predicted_seconds"]] == [
+        "HETERO:A,B",
+        "HETERO:B,A",
+    ]
     assert max(rows[f"{name} alone"]["measured_speedup"] for name in "AB") == 1
     with open("runs.csv", newline="") as file:
         assert float(list(csv.DictReader(file))[-1]["measured_seconds"]) == rows["random"]["measured_seconds"]
