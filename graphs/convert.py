@@ -118,8 +118,8 @@ def _op_fields(facts: Mapping[Any, Any]) -> Facts:
     given = facts_named(facts, NODE_KEYS)
     numbers = ((key, x) for key, x in facts.items() if isinstance(x, Real) and abs(x) < math.inf)
     return {
-        "type": str(given.get("type", "Op")),
-        "group": str(given["group"]) if "group" in given else None,
+        "type": str(given.get("type", "Op")).strip(),
+        "group": str(given["group"]).strip() if "group" in given else None,
         "flops": amount("flops", given["flops"]) if "flops" in given else None,
         **op_times(given.get("seconds")),
         **{key: byte_count(key, given.get(key, 0)) for key in SIZES},

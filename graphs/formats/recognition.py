@@ -15,10 +15,8 @@ PROBLEM_FORMAT = "device-placement-problem"
 NO_MODEL, PLAN, OTHER_JSON = "not a model", "this is a plan", "this is JSON of another kind"
 # In a folder, a file with one of these endings must be a model. One with another may be.
 MODEL_ENDINGS = (".onnx", ".pt2", ".gguf", ".dot", ".gv", ".graphml")
-_DOT_COMMENTS = r"(?:\s|/\*.*?\*/|(?://|#)[^\n]*)*+"
-_DOT = re.compile(
-    rf'{_DOT_COMMENTS}(?:strict\s+)?(?:di)?graph\b(?:"[^"]*"|[^\s{{]|\s){{0,200}}?\{{', re.I | re.S
-)
+_COMMENTS = r"(?:\s|/\*.*?\*/|(?://|#)[^\n]*)*+"
+_DOT = re.compile(rf'{_COMMENTS}(?:strict\s+)?(?:di)?graph\b(?:"[^"]*"|[^\s{{]|\s){{0,200}}?\{{', re.I | re.S)
 LONGEST_PREFACE = 2**20  # of comments, before a graph begins
 
 
@@ -43,6 +41,8 @@ def find_format(path: str) -> tuple[str, dict[str, Any]]:
         return "binary", {}
     if text.startswith("{"):
         return _json_format(read_json(path))
+    if re.match(rf"(?:```.*)?{_COMMENTS}\{{", text):
+        raise InputError("not valid JSON: remove the comment or the ``` line before its first {")
     if _DOT.match(text):
         return "dot", {}
     return "pipedream" if pipedream.MARKER in text or " -- " in text[:HEAD_BYTES] else NO_MODEL, {}

@@ -16,7 +16,7 @@ from placement.graphs.task_costs import op_times
 
 VERSION = 1
 Count = Annotated[int, msgspec.Meta(ge=0)]
-Amount = Annotated[float, msgspec.Meta(ge=0)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e300)]
 Rate = Annotated[float, msgspec.Meta(gt=0)]
 
 

@@ -1,6 +1,5 @@
 """Schedule-v0, in which the agent also chooses the next op."""
 
-
 import gymnasium as gym
 import numpy as np
 import pytest

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import placement as pl
-from tests.builders import plan_of
+from tests.builders import HEFT_EDGES, HEFT_TIMES, plan_of
 from tests.conftest import ROOT
 
 DOT = (ROOT / "examples" / "task-graphs" / "diamond.dot").read_text()
@@ -127,8 +127,10 @@ def test_dagbench_brings_its_network(tmp_path):
 
 
 def test_other_numbers_are_features_and_unread_ones_are_noted(load):
-    graph = load('digraph { a [Weight=1, heat=3, fontsize=9]; b [Weight=1]; a -> b [label="12"] }')
-    assert graph.ops[0].attributes == {"heat": 3}
+    graph = load(
+        'digraph { a [Weight=1, heat=3, fontsize=9, type=" Conv "]; b [Weight=1]; a -> b [label="12"] }'
+    )
+    assert (graph.ops[0].attributes, graph.ops[0].type) == ({"heat": 3}, "Conv")
     assert "'label' is not read as a cost" in graph.source.notes[0]
 
 
@@ -158,6 +160,7 @@ def test_other_numbers_are_features_and_unread_ones_are_noted(load):
         (node_link(diamond()).replace('"target": "d"', '"target": "e"'), "edges name 'e'"),
         (node_link(diamond()).replace('"source"', '"from"'), "an edge has no 'source'"),
         (node_link(diamond()).replace("10", "{}"), "node 'b': seconds has a time for no device"),
+        ("// by hand\n" + dagbench(), "not valid JSON: remove the comment"),
         (dagbench(links=()), "needs a link with a speed above 0 between 'A' and 'B'"),
         (dagbench(tasks=[("a", 1), ("a", 2)]), "'a' are listed more than once"),
         (dagbench().replace('"cost"', '"time"'), r"missing required field `cost`.*tasks\[0\]"),
@@ -174,3 +177,10 @@ def test_a_bad_file_is_named_with_the_cause(load, tmp_path, capfd, text, cause):
 def test_a_weight_alone_is_ambiguous_in_networkx_too():
     with pytest.raises(pl.InputError, match="from 'a' to 'b': its weight is ambiguous"):
         pl.Graph.from_networkx(diamond("weight"))
+
+
+def test_the_heft_papers_example_as_a_file_gives_its_length(load):
+    digraph = nx.DiGraph((*ends, {"seconds": seconds}) for ends, seconds in HEFT_EDGES.items())
+    for task, times in enumerate(HEFT_TIMES, 1):
+        digraph.nodes[task]["seconds"] = dict(zip(("P1", "P2", "P3"), times, strict=True))
+    assert pl.place(pl.Problem(load(node_link(digraph))), "heft").results["predicted_seconds"] == 80
