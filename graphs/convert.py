@@ -14,6 +14,7 @@ from placement.graphs.task_costs import (
     NODE_KEYS,
     SIZES,
     amount,
+    as_number,
     byte_count,
     edge_costs,
     facts_named,
@@ -84,7 +85,8 @@ def from_networkx(digraph: "networkx.DiGraph") -> Parts:
     for node, facts in digraph.nodes(data=True):
         with naming(f"node {labels[node]!r}"):
             nodes[node] = _op_fields(facts)
-    taken, tensors, weights, ops = set(labels.values()), {}, {}, []
+    taken, weights, ops = set(labels.values()), {}, []
+    tensors: dict[str, Tensor] = {}
     inputs: dict[Any, list[str]] = defaultdict(list)
     outputs: dict[Any, list[Tensor]] = defaultdict(list)
     for source, target, facts in digraph.in_edges(data=True):
@@ -106,17 +108,17 @@ def from_networkx(digraph: "networkx.DiGraph") -> Parts:
         tensors |= {tensor.name: tensor for tensor in made}
         if weight_bytes:
             weights[label] = weight_bytes
-        wiring = {
+        fields |= {
             "inputs": tuple(dict.fromkeys(inputs[node])),
             "outputs": tuple(tensor.name for tensor in made),
         }
-        ops.append(Op(label, weights=(label,) * (label in weights), **wiring, **fields))
+        ops.append(Op(label, weights=(label,) * (label in weights), **fields))
     return Parts(digraph.graph.get("name") or "graph", ops, tensors, weights, None)
 
 
 def _op_fields(facts: Mapping[Any, Any]) -> Facts:
     given = facts_named(facts, NODE_KEYS)
-    numbers = ((key, x) for key, x in facts.items() if isinstance(x, Real) and abs(x) < math.inf)
+    numbers = ((key, x) for key, x in facts.items() if isinstance(x, Real) and math.isfinite(as_number(x)))
     return {
         "type": str(given.get("type", "Op")).strip(),
         "group": str(given["group"]).strip() if "group" in given else None,

@@ -33,7 +33,9 @@ def problem_text(graph: Graph, cluster: Cluster, costs: Costs, objective: str) -
     cuts = costs.cut_seconds
     figures = SavedFigures(
         list(costs.sources),
-        *(_listed(table) for table in (costs.launch, costs.link_latency, costs.link_bandwidth)),
+        launch=_listed(costs.launch),
+        link_latency=_listed(costs.link_latency),
+        link_bandwidth=_listed(costs.link_bandwidth),
         cut_seconds=None if cuts is None else dict(zip(graph.tensors, cuts.tolist(), strict=True)),
         error=list(costs.error),
     )

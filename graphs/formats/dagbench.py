@@ -61,7 +61,9 @@ def read_dagbench(path: str, document: Mapping[str, Any]) -> Graph:
     edges = [(str(x.source), str(x.target), {"bytes": x.size}) for x in workflow.task_graph.dependencies]
     check_listed([str(task.name) for task in tasks], (end for edge in edges for end in edge[:2]))
     nodes = {str(task.name): {"seconds": task.cost} for task in tasks}
-    return task_graph(path, "dagbench", nodes, edges, workflow.network and _cluster(workflow.network))
+    return task_graph(
+        path, "dagbench", nodes, edges, _cluster(workflow.network) if workflow.network else None
+    )
 
 
 def _cluster(network: _Network) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import msgspec
 from placement.graphs.graph import Graph, Source, check_size
 from placement.graphs.ops import SHAPE, Op, SavedCosts, Tensor
 from placement.graphs.support.files import check_version, checked, naming
-from placement.graphs.task_costs import op_times
+from placement.graphs.task_costs import byte_count, op_times
 
 VERSION = 1
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -83,7 +83,7 @@ def read_saved_problem(path: str, document: Mapping[str, Any]) -> Graph:
     return Graph(
         map(_op, saved.ops),
         (Tensor(**msgspec.structs.asdict(tensor)) for tensor in saved.tensors),
-        weights=saved.weights,
+        weights={name: byte_count(name, size) for name, size in saved.weights.items()},
         outputs=saved.outputs,
         name=saved.name,
         source=Source("problem", origin=path, cluster=saved.cluster, notes=saved.notes, saved=costs),

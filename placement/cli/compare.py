@@ -95,9 +95,9 @@ def _show(runs: list["Run"], objectives: list[str], args: argparse.Namespace) ->
 
     for model, method, error in dict.fromkeys((r.model, r.method, r.error) for r in runs if r.error):
         note(f"note: {method} gave no plan for {model}: {error}")
-    for model, method, error in dict.fromkeys((r.model, r.method, r.measuring_error) for r in runs):
-        if error:
-            note(f"error: the plan of {method} for {model} has no measured time: {error}")
+    for model, method, cause in dict.fromkeys((r.model, r.method, r.measuring_error) for r in runs):
+        if cause:
+            note(f"error: the plan of {method} for {model} has no measured time: {cause}")
     rows = summarise(runs)
     if args.json:
         limits = {"objective": " or ".join(objectives), "budget": args.budget, "seconds": args.seconds}

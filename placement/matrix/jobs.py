@@ -80,11 +80,10 @@ def _train(job: MatrixJob, folder: Path, saved: Path, result: JobResult) -> None
     from placement.learn.training import train
 
     problems, validation = pickle.loads(job.training or b"")
-    options = {"validation": validation or None, "curves": folder / CURVES, "checkpoint": folder / CHECKPOINT}
+    own = {"seed": job.seed, "curves": folder / CURVES, "checkpoint": folder / CHECKPOINT}
+    options: dict[str, Any] = {"validation": validation or None, **own}
     try:
-        policy = train(
-            problems, str(job.contender.method), seed=job.seed, **options, **job.contender.settings
-        )
+        policy = train(problems, str(job.contender.method), **options, **job.contender.settings)
     finally:
         if (folder / CURVES).exists():
             result.files[CURVES] = (folder / CURVES).read_bytes()

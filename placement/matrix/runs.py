@@ -169,7 +169,12 @@ def _entry(
 ) -> _Entry:
     defaults = asdict(PRESETS[str(contender.method)]) if contender.is_trained else {}
     settings = defaults | dict(contender.settings)
-    recipe = {"label": label, "method": contender.method, "settings": settings, "seed": seed}
+    recipe: dict[str, object] = {
+        "label": label,
+        "method": contender.method,
+        "settings": settings,
+        "seed": seed,
+    }
     recipe |= {"trained_on": family, "problems": packed and packed.digest}
     return _Entry(
         label, contender, family, seed, packed, RunFolder(parent, f"{label} {family} {seed}", recipe)
