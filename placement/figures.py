@@ -65,9 +65,11 @@ def with_figures(problem: Problem, plan: Plan, search: PlacerRuns) -> Plan:
     progress.report("checking the plan")
     searched, problem = problem, problem_behind(problem, plan)
     bound = search.bound if problem is searched else lower_bound(problem)
-    predicted = simulate(problem, plan).seconds
+    schedule = simulate(problem, plan)
+    predicted = schedule.seconds
     results = {
         "predicted_seconds": predicted,
+        **({"requests_in_flight": schedule.requests_in_flight} if problem.tables.throughput else {}),
         "lower_bound_seconds": bound,
         "gap": predicted / bound - 1 if bound else None,
         "evaluations": search.spent,

@@ -1,5 +1,6 @@
 """Small graphs and clusters for tests."""
 
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -135,6 +136,9 @@ def random_problem(rng, ops, devices, *, limits=False, **fixed):
     } | fixed
     objective = settings.pop("objective")
     cluster = Cluster(specs, Link(rng.uniform(1, 4) * 1e9, 0.1 * MS), **settings)
+    if objective == "throughput" and graph.weight_bytes % (3 * MB):  # with state, requests would not overlap
+        ops = [replace(op, state_bytes=0) for op in graph.ops]
+        graph = Graph(ops, graph.tensors.values(), weights=graph.weights, outputs=graph.outputs)
     return cost_problem(graph, cluster, objective=objective)
 
 

@@ -216,6 +216,8 @@ def _add_limits(
     ):
         arrays = graph.arrays
         largest = float((arrays.op_weight_bytes + arrays.op_input_bytes + arrays.op_output_bytes).max())
+        if regime == THROUGHPUT and not arrays.state_bytes.any():
+            largest *= 2 * len(devices)  # room for the requests in flight
         memory = 1.5 * largest + graph.weight_bytes * log_uniform(rng, 1.05, 3) / len(devices)
         devices = [replace(device, memory=memory) for device in devices]
     if capped:

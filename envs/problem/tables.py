@@ -26,6 +26,8 @@ class Tables(Struct):
     rival_ptr: np.ndarray  # device -> the others that share a core with it
     rivals: np.ndarray
     resources: np.ndarray  # (resources, devices) bool: each row's devices take turns
+    lane: np.ndarray  # (devices,) one number for those with the same first core, which a runner queues as one
+    lanes: int  # how many of them may run an op
     latency: np.ndarray  # (devices + 1, devices + 1); the last stands for a host that only relays
     seconds_per_byte: np.ndarray  # as latency
     copy_seconds: np.ndarray  # (tensors,) a recorded copy time, or -1
@@ -35,6 +37,7 @@ class Tables(Struct):
     queues_links: bool  # a link carries one tensor at a time; with neither, a transfer is a plain delay
     sequential: bool
     throughput: bool
+    pipelines: bool  # requests overlap: for throughput, unless stages take turns or a request leaves state
     has_cut_costs: bool
     has_memory_limit: bool
     has_one_stage_devices: bool
@@ -87,6 +90,8 @@ def build_tables(
     copy_seconds = [-1.0 if t.copy_seconds is None else t.copy_seconds for t in graph.tensors.values()]
     via_host, sequential = cluster.transfers == "host", cluster.execution == "sequential"
     throughput = objective == "throughput"
+    keys = [min(d.cores, default=d.name) for d in devices]
+    lane = np.array([keys.index(key) for key in keys], np.int32)
     return Tables(
         seconds=np.ascontiguousarray(costs.seconds, np.float64),
         allowed=np.ascontiguousarray(allowed),
@@ -100,6 +105,8 @@ def build_tables(
         rival_ptr=rival_ptr,
         rivals=rivals,
         resources=np.ascontiguousarray(resources),
+        lane=lane,
+        lanes=len(np.unique(lane[allowed.any(axis=0)])),
         latency=latency,
         seconds_per_byte=seconds_per_byte,
         copy_seconds=np.array(copy_seconds, float),
@@ -109,6 +116,7 @@ def build_tables(
         queues_links=cluster.transfers == "links",
         sequential=sequential,
         throughput=throughput,
+        pipelines=throughput and not sequential and not graph.arrays.state_bytes.any(),
         has_cut_costs=bool(np.any(cut_seconds)),
         has_memory_limit=bool(np.isfinite(capacity).any()),
         has_one_stage_devices=any(d.max_stages == 1 for d in devices),

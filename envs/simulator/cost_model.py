@@ -94,6 +94,22 @@ def stage_peak_after(peak: float, live: float, made: float, received: float) -> 
 
 
 @inlined
+def requests_in_flight(t: Tables, lanes: int) -> int:
+    """As the runner keeps them: for each lane that the plan uses, one at work and one on its way."""
+    return 2 * lanes if t.pipelines and lanes > 1 else 1
+
+
+@inlined
+def queued_bytes(t: Tables, lanes: int, border: float) -> float:
+    """What the other requests in flight hold on a device while one runs there.
+
+    Each has buffers of its own for the `border` bytes of tensors that enter or leave the device's stages. A
+    form that does not know the whole plan yet passes `t.lanes`, which errs on the safe side.
+    """
+    return (requests_in_flight(t, lanes) - 1) * border
+
+
+@inlined
 def bytes_over(t: Tables, here: int, resident: float, peak: float) -> float:
     """By how much weights and state, with the tensors at their peak, exceed a device's memory."""
     return max(0.0, resident + peak - t.capacity[here])

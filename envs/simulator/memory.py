@@ -1,7 +1,7 @@
 """How much memory a plan needs on each device."""
 
 from placement.envs.problem.tables import Tables
-from placement.envs.simulator.cost_model import bytes_over, claim_resident_bytes
+from placement.envs.simulator.cost_model import bytes_over, claim_resident_bytes, queued_bytes
 from placement.envs.simulator.state import State
 from placement.graphs.arrays import GraphArrays
 from placement.graphs.support.loops import compiled, fill, inlined
@@ -9,9 +9,9 @@ from placement.graphs.support.loops import compiled, fill, inlined
 
 @compiled
 def measure_memory(g: GraphArrays, t: Tables, s: State) -> float:
-    """Fill `resident`, `live` and `peak` of `s`, and return the bytes by which devices are over."""
+    """Fill `resident`, `queued`, `live` and `peak` of `s`, and return the bytes by which devices are over."""
     _add_weights(g, s)
-    _mark_lifetimes(g, s)
+    _mark_lifetimes(g, t, s)
     _add_live_tensors(s)
     excess = 0.0
     for here in range(len(s.peak)):
@@ -30,20 +30,45 @@ def _add_weights(g: GraphArrays, s: State) -> None:
 
 
 @inlined
-def _mark_lifetimes(g: GraphArrays, s: State) -> None:
+def _mark_lifetimes(g: GraphArrays, t: Tables, s: State) -> None:
     """On each device a tensor lives over one span of positions: from `live` there, until `released`."""
     for position in range(len(s.ops)):
         s.position[s.ops[position]] = position
         s.live[position] = s.released[position] = 0.0
+    lanes = _count_lanes(t, s) if t.pipelines else 1
     fill(s.first_held, -1)
+    fill(s.queued, 0.0)
     for tensor in range(len(g.producer)):
         if g.tensor_bytes[tensor] == 0:
             continue
         _find_spans(g, s, tensor)
+        size = g.tensor_bytes[tensor]
+        queued = queued_bytes(t, lanes, size) if lanes > 1 and _crosses_a_border(g, s, tensor) else 0.0
         if g.producer[tensor] >= 0:
-            _book_span(s, g.producer[tensor], g.tensor_bytes[tensor])
+            _book_span(s, g.producer[tensor], size, queued)
         for i in range(g.reader_ptr[tensor], g.reader_ptr[tensor + 1]):
-            _book_span(s, g.readers[i], g.tensor_bytes[tensor])
+            _book_span(s, g.readers[i], size, queued)
+
+
+@inlined
+def _count_lanes(t: Tables, s: State) -> int:
+    """Those that the plan uses."""
+    fill(s.held, 0.0)
+    lanes = 0
+    for stage in range(s.stage_of[s.ops[len(s.ops) - 1]] + 1):
+        lane = t.lane[s.stage_device[stage]]
+        lanes += s.held[lane] == 0
+        s.held[lane] = 1.0
+    return lanes
+
+
+@inlined
+def _crosses_a_border(g: GraphArrays, s: State, tensor: int) -> bool:
+    maker = g.producer[tensor]
+    crosses = maker < 0 or g.is_output[tensor]
+    for i in range(g.reader_ptr[tensor], g.reader_ptr[tensor + 1]):
+        crosses = crosses or s.stage_of[g.readers[i]] != s.stage_of[maker]
+    return crosses
 
 
 @inlined
@@ -67,19 +92,20 @@ def _find_spans(g: GraphArrays, s: State, tensor: int) -> None:
 
 
 @inlined
-def _book_span(s: State, op: int, size: float) -> None:
+def _book_span(s: State, op: int, size: float, queued: float) -> None:
     """Book the span on an op's device, unless that is done."""
     here = s.stage_device[s.stage_of[op]]
     if s.first_held[here] >= 0:
         s.live[s.first_held[here]] += size
         s.released[s.last_held[here]] += size
+        s.queued[here] += queued
         s.first_held[here] = -1
 
 
 @inlined
 def _add_live_tensors(s: State) -> None:
-    fill(s.held, 0.0)
-    fill(s.peak, 0.0)
+    for here in range(len(s.held)):
+        s.held[here], s.peak[here] = s.queued[here], 0.0
     for position in range(len(s.ops)):
         here = s.stage_device[s.stage_of[s.ops[position]]]
         s.live[position] += s.held[here]

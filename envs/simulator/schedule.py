@@ -12,7 +12,7 @@ from placement.envs.problem.plan import Plan
 from placement.envs.problem.problem import Problem
 from placement.envs.problem.tables import Tables
 from placement.envs.simulator.batch import steps_of, write_plan
-from placement.envs.simulator.cost_model import period_of, transfer_seconds
+from placement.envs.simulator.cost_model import period_of, requests_in_flight, transfer_seconds
 from placement.envs.simulator.memory import measure_memory
 from placement.envs.simulator.state import State
 from placement.envs.simulator.timing import run_stages
@@ -45,6 +45,8 @@ class Schedule:
     ends: np.ndarray  # (stages,)
     peak_memory: Mapping[str, int]  # by device, without its reserve
     resident_memory: Mapping[str, int]  # the part of it that is weights and state
+    requests_in_flight: int  # that memory is counted for; above 1 only under the throughput objective
+    queued_memory: Mapping[str, int]  # the part that the requests beyond the first hold
     op_memory: np.ndarray  # (ops,) in plan order: what the op's device holds while it runs
     excess_bytes: int
     violations: tuple[str, ...]  # the hard limits that the plan breaks
@@ -75,6 +77,7 @@ def simulate(problem: Problem, plan: Plan) -> Schedule:
     state = write_plan(problem, plan)
     latency, period, excess = map(float, sized(_predict, steps_of(g))(g, t, state, count))
     device = state.stage_device[state.stage_of]
+    in_flight = requests_in_flight(t, len(set(t.lane[state.stage_device[:count]].tolist())))
     return Schedule(
         plan=plan,
         latency=latency,
@@ -84,9 +87,11 @@ def simulate(problem: Problem, plan: Plan) -> Schedule:
         ends=state.end[:count],
         peak_memory=dict(zip(problem.cluster.names, map(int, state.peak), strict=True)),
         resident_memory=dict(zip(problem.cluster.names, map(int, state.resident), strict=True)),
+        requests_in_flight=in_flight,
+        queued_memory=dict(zip(problem.cluster.names, map(int, state.queued), strict=True)),
         op_memory=state.live + state.resident[device[state.ops]],
         excess_bytes=int(np.ceil(excess)),
-        violations=tuple(_violations(problem, plan, state, device)),
+        violations=tuple(_violations(problem, plan, state, device, in_flight)),
         _list_transfers=partial(_transfers, problem, state, device),
     )
 
@@ -121,7 +126,9 @@ def _transfers(problem: Problem, state: State, device: np.ndarray) -> tuple[Tran
     )
 
 
-def _violations(problem: Problem, plan: Plan, state: State, device: np.ndarray) -> Iterator[str]:
+def _violations(
+    problem: Problem, plan: Plan, state: State, device: np.ndarray, in_flight: int
+) -> Iterator[str]:
     t = problem.tables
 
     def names(ops: np.ndarray) -> str:
@@ -131,8 +138,9 @@ def _violations(problem: Problem, plan: Plan, state: State, device: np.ndarray) 
     stages = Counter(stage.device for stage in plan.stages)
     for here, spec in enumerate(problem.cluster.devices):
         if (over := state.peak[here] - t.capacity[here]) > 0:
+            load = f" with {in_flight} requests in flight" if state.queued[here] else ""
             yield (
-                f"{spec.name} needs {format_bytes(state.peak[here])} and has "
+                f"{spec.name} needs {format_bytes(state.peak[here])}{load} and has "
                 f"{format_bytes(t.capacity[here])}: over by {format_bytes(over)}"
             )
         if misplaced := names(refused & (device == here)):

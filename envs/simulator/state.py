@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from placement.envs.problem.tables import Tables
+from placement.envs.simulator.cost_model import requests_in_flight
 from placement.graphs.arrays import GraphArrays
 from placement.graphs.support.structs import Struct
 
@@ -30,6 +31,7 @@ class State(Struct):
     busy: np.ndarray  # (devices,)
     link_busy: np.ndarray  # (devices, devices)
     resident: np.ndarray  # (devices,) bytes of weights and state
+    queued: np.ndarray  # (devices,) bytes of the other requests in flight; `peak` and `live` include them
     peak: np.ndarray  # (devices,) bytes
     live: np.ndarray  # (ops,) bytes of tensors on the op's device while it runs, in plan order
     # Which limits a placement could break.
@@ -62,7 +64,8 @@ def may_overflow(g: GraphArrays, t: Tables) -> bool:
     """Whether some device could not hold every weight and tensor at once."""
     if not t.has_memory_limit:
         return False
-    return bool(g.weight_bytes.sum() + g.state_bytes.sum() + g.tensor_bytes.sum() > t.capacity.min())
+    tensors = g.tensor_bytes.sum() * requests_in_flight(t, t.lanes)
+    return bool(g.weight_bytes.sum() + g.state_bytes.sum() + tensors > t.capacity.min())
 
 
 def new_state(g: GraphArrays, t: Tables) -> State:
@@ -79,6 +82,7 @@ def new_state(g: GraphArrays, t: Tables) -> State:
         busy=private_zeros(devices),
         link_busy=private_zeros((devices, devices)),
         resident=private_zeros(devices),
+        queued=private_zeros(devices),
         peak=private_zeros(devices),
         live=private_zeros(ops),
         may_overflow=may_overflow(g, t),

@@ -32,6 +32,7 @@ def predicted_figures(problem: Problem, plan: Plan) -> dict[str, Any]:
         "predicted_latency_seconds": schedule.latency,
         "baseline_predicted_seconds": unsplit if math.isfinite(unsplit) else None,
         "stages": len(plan.stages),
+        "requests_in_flight": schedule.requests_in_flight,
         "feasible": schedule.feasible,
         "violations": schedule.violations,
         "devices": {
@@ -61,6 +62,8 @@ def say_prediction(problem: Problem, figures: Mapping[str, Any]) -> None:
             (device.name, use["ops"], use["stages"], format_bytes(use["peak_bytes"]) + limit, use["costs"])
         )
     say_table(("device", "ops", "stages", "predicted memory", "op times"), rows)
+    if (count := figures["requests_in_flight"]) > 1:
+        say(f"Memory counts the {count} requests that this pipeline keeps in flight.")
     say()
     _say_gain(
         problem,

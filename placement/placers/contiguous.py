@@ -13,6 +13,7 @@ from placement.envs.simulator.cost_model import (
     claim_resident_bytes,
     copy_in_seconds,
     copy_out_seconds,
+    queued_bytes,
     stage_peak_after,
     transfer_seconds,
 )
@@ -117,6 +118,7 @@ class _Run(Struct):
     holder: np.ndarray  # (weights,) likewise
     unread: np.ndarray  # (tensors,) its readers outside the run
     copy_out: np.ndarray  # (tensors,) what the run pays while it has such readers
+    is_received: np.ndarray  # (tensors,) whether it comes from outside the run
 
 
 def _run_costs(problem: Problem, order: np.ndarray, cuts: np.ndarray, here: int, steps: float) -> np.ndarray:
@@ -124,7 +126,11 @@ def _run_costs(problem: Problem, order: np.ndarray, cuts: np.ndarray, here: int,
     g, costs = problem.graph.arrays, np.full((len(cuts), len(cuts)), np.inf)
     tensors = len(g.producer)
     run = _Run(
-        np.full(tensors, -1), np.full(len(g.weight_bytes), -1), np.zeros(tensors, np.int64), np.zeros(tensors)
+        np.full(tensors, -1),
+        np.full(len(g.weight_bytes), -1),
+        np.zeros(tensors, np.int64),
+        np.zeros(tensors),
+        np.zeros(tensors, np.bool_),
     )
     sized(_fill_costs, steps)(g, problem.tables, run, order, cuts, here, costs)
     return costs
@@ -137,20 +143,24 @@ def _fill_costs(
     overlaps = t.throughput and not (t.via_host or t.sequential)
     for first in range(len(cuts) - 1):
         seconds, receiving, resident, live, peak, end = t.launch[here], 0.0, 0.0, 0.0, 0.0, first + 1
+        read = 0.0  # bytes that the run received, and no longer holds
         for at in range(cuts[first], len(order)):
             op = order[at]
             resident += claim_resident_bytes(g, run.holder, op, first)
             sending, made, unused = _add_outputs(g, t, run, op, here, first)
             arriving, received = _add_inputs(g, t, run, op, here, first)
-            saved, freed = _finish_inputs(g, run, op)
+            saved, freed, freed_received = _finish_inputs(g, run, op)
             seconds, receiving = seconds + t.seconds[op, here] + sending - saved, receiving + arriving
             peak = stage_peak_after(peak, live, made, received)
-            live += made + received - unused - freed
+            live, read = live + made + received - unused - freed, read + freed_received
             if bytes_over(t, here, resident, peak) or not t.allowed[op, here]:
                 break
             if at + 1 == cuts[end]:
                 link_load = receiving if t.queues_links else 0.0
                 costs[first, end] = max(seconds, link_load) if overlaps else seconds + receiving
+                lanes = 1 if at + 1 - cuts[first] == len(order) else t.lanes
+                if bytes_over(t, here, resident, peak + queued_bytes(t, lanes, live + read)):
+                    costs[first, end] = np.inf
                 end += 1
 
 
@@ -163,7 +173,7 @@ def _add_outputs(
     for i in range(g.output_ptr[op], g.output_ptr[op + 1]):
         tensor = g.outputs[i]
         run.seen[tensor], run.unread[tensor] = first, g.reader_ptr[tensor + 1] - g.reader_ptr[tensor]
-        made += g.tensor_bytes[tensor]
+        made, run.is_received[tensor] = made + g.tensor_bytes[tensor], False
         if run.unread[tensor]:
             run.copy_out[tensor] = t.cut_seconds[tensor] + copy_out_seconds(g, t, tensor, here)
             seconds += run.copy_out[tensor]
@@ -181,7 +191,7 @@ def _add_inputs(g: GraphArrays, t: Tables, run: _Run, op: int, here: int, first:
         tensor = g.inputs[i]
         if run.seen[tensor] != first:
             run.seen[tensor], run.unread[tensor] = first, g.reader_ptr[tensor + 1] - g.reader_ptr[tensor]
-            run.copy_out[tensor] = 0.0
+            run.copy_out[tensor], run.is_received[tensor] = 0.0, True
             received += g.tensor_bytes[tensor]
             if t.via_host:
                 seconds += copy_in_seconds(g, t, tensor, here)
@@ -191,16 +201,17 @@ def _add_inputs(g: GraphArrays, t: Tables, run: _Run, op: int, here: int, first:
 
 
 @inlined
-def _finish_inputs(g: GraphArrays, run: _Run, op: int) -> tuple[float, float]:
-    """The seconds and bytes saved on those that no op outside the run reads any more."""
-    saved = freed = 0.0
+def _finish_inputs(g: GraphArrays, run: _Run, op: int) -> tuple[float, float, float]:
+    """The seconds and bytes saved on those that no later op reads, and of those bytes the received ones."""
+    saved = freed = received = 0.0
     for i in range(g.input_ptr[op], g.input_ptr[op + 1]):
         tensor = g.inputs[i]
         run.unread[tensor] -= 1
         if run.unread[tensor] == 0:
             saved += run.copy_out[tensor]
-            freed += 0.0 if g.is_output[tensor] else g.tensor_bytes[tensor]
-    return saved, freed
+            size = 0.0 if g.is_output[tensor] else g.tensor_bytes[tensor]
+            freed, received = freed + size, received + size * run.is_received[tensor]
+    return saved, freed, received
 
 
 @compiled

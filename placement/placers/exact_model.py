@@ -9,7 +9,12 @@ from ortools.sat.python import cp_model
 
 from placement.envs.problem.plan import Plan, Stage
 from placement.envs.problem.problem import Problem
-from placement.envs.simulator.cost_model import copy_in_seconds, copy_out_seconds, transfer_seconds
+from placement.envs.simulator.cost_model import (
+    copy_in_seconds,
+    copy_out_seconds,
+    requests_in_flight,
+    transfer_seconds,
+)
 
 TICKS = 10**8  # in the slowest plan there could be
 
@@ -221,15 +226,43 @@ class PlanModel:
                     m.add(turn[one] <= turn[other]).only_enforce_if(chosen, *both)
                     m.add(arrives[one] <= leaves[other]).only_enforce_if(chosen, *both)
 
+    def _other_requests(self) -> cp_model.IntVar:
+        """Those in flight beside the one that a device runs."""
+        m, t = self.model, self.t
+        used = [
+            self._unless_all([~on[d] for on in self.on for d in np.flatnonzero(t.lane == lane)])
+            for lane in np.unique(t.lane)
+        ]
+        counts = [requests_in_flight(t, lanes) - 1 for lanes in range(len(used) + 1)]
+        lanes, others = m.new_int_var(1, len(used), ""), m.new_int_var(0, max(counts), "")
+        m.add(lanes == sum(used))
+        m.add_element(lanes, counts, others)
+        return others
+
+    def _queued_bytes(self, d: int, others: cp_model.IntVar) -> Any:
+        m, g, sizes = self.model, self.g, []
+        for x in np.flatnonzero(g.tensor_bytes):
+            maker, readers = self.makers[x], self.readers[x]
+            copies = m.new_int_var(0, requests_in_flight(self.t, self.t.lanes), "")
+            is_end = maker < 0 or g.is_output[x]
+            for crosses in [[]] if is_end else [[~self.same[maker, reader]] for reader in readers]:
+                for op in (*readers, *[maker] * (maker >= 0)):
+                    m.add(copies >= others).only_enforce_if(self.on[op][d], *crosses)
+            sizes.append(int(g.tensor_bytes[x]) * copies)
+        return sum(sizes)
+
     def _limit_memory(self) -> None:
         m, g, count = self.model, self.g, len(self.ops)
         users = [
             np.repeat(self.ops, np.diff(g.weight_ptr))[g.weights == w] for w in range(len(g.weight_bytes))
         ]
+        others = self._other_requests() if self.t.pipelines else None
         for d in np.flatnonzero(self.t.capacity < 2**60):
             resident = sum(int(g.state_bytes[op]) * self.on[op][d] for op in self.ops)
             for size, ops in zip(g.weight_bytes, users, strict=True):
                 resident += int(size) * self._unless_all([~self.on[op][d] for op in ops])
+            if others is not None:
+                resident += self._queued_bytes(int(d), others)
             room = m.new_int_var(0, int(self.t.capacity[d]), "")
             m.add(room + resident == int(self.t.capacity[d]))
             spans, tensors = [], np.flatnonzero(g.tensor_bytes)

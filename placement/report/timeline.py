@@ -146,7 +146,8 @@ class EventTimeline:
         """Times, and the bytes held from each: as each op runs, and only what stays before and after."""
         turns = np.flatnonzero(self.device_of[self.order] == device)
         ops = np.array(self.order)[turns]
-        resident = self.schedule.resident_memory[self.problem.cluster.names[device]]
+        name = self.problem.cluster.names[device]
+        resident = self.schedule.resident_memory[name] + self.schedule.queued_memory[name]
         by_time = np.argsort(self.op_starts[ops], kind="stable")
         last = max((stage.end for stage in self.stages if stage.device == device), default=0.0)
         times = [0.0, *self.op_starts[ops][by_time].tolist(), last, self.schedule.latency]

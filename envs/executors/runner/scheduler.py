@@ -11,6 +11,8 @@ from .inputs import numpy_dtype
 from .onnxruntime_stage import OnnxRuntimeStage, SharedStage
 from .stage import CompiledStage, Entry, StageCall, Values
 
+IN_FLIGHT_PER_LANE = 2  # one request at work, and one on its way. A plan's memory is counted for as many
+
 
 def lane_key(name: str, cores: Iterable[int]) -> int | str:
     """A lane is a queue of stages with its own threads.
@@ -74,7 +76,8 @@ class Scheduler:
 
         widths = {lane: stage.width for lane, stage in zip(self._lanes, stages, strict=True)}
         self.width = sum(widths.values())
-        self.depth = 1 if stateful else 2 * self.width  # a request that carries state on waits for the last
+        # A request that carries state on waits for the last.
+        self.depth = 1 if stateful else IN_FLIGHT_PER_LANE * self.width
         self.idle = idle or [[stage.new_call() for stage in stages]]
         self._tickets: SimpleQueue[None] = SimpleQueue()
         for _ in range(self.depth):

@@ -134,8 +134,7 @@ class JaxStages(Stages, _JaxRunnable):
     def __init__(
         self, program: TracedProgram, plan: Plan, sites: dict[str, JaxSite], sequential: bool
     ) -> None:
-        self._sequential = sequential
-        Stages.__init__(self, program, plan, sites)
+        Stages.__init__(self, program, plan, sites, sequential)
         _JaxRunnable.__init__(self, program)
 
     def start(self, inputs: Values) -> Callable[[], Values]:

@@ -3,13 +3,14 @@
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
 from placement.envs.executors.interface import Runnable, Values
+from placement.envs.executors.runner.scheduler import IN_FLIGHT_PER_LANE, lane_key
 from placement.envs.executors.runner.streams import pipelined
 from placement.envs.executors.values import our_errors
 from placement.envs.problem.plan import Plan
@@ -25,6 +26,7 @@ class Site(ABC):
 
     name: str
     device: Any
+    cores: Collection[int] = ()
     precision = "f32"
 
     @abstractmethod
@@ -89,10 +91,12 @@ class TracedRunnable(Runnable):
 class Stages(TracedRunnable):
     """A plan of a traced program. Subclasses say how a request's tasks are started."""
 
-    def __init__(self, program: TracedProgram, plan: Plan, sites: Mapping[str, Site]) -> None:
+    def __init__(
+        self, program: TracedProgram, plan: Plan, sites: Mapping[str, Site], sequential: bool
+    ) -> None:
         if described := sorted({stage.device for stage in plan.stages} - sites.keys()):
             raise InputError(f"the devices {some(described)} are described and have no backend to run on")
-        self.program = program
+        self.program, self._sequential = program, sequential
         cuts = [(sites[stage.device], program.cut(stage.ops)) for stage in plan.stages]
         self.sites = list(dict.fromkeys(site for site, _ in cuts))
         self.precisions = {site.name: site.precision for site in self.sites}
@@ -100,7 +104,9 @@ class Stages(TracedRunnable):
         for name, site in dict.fromkeys((name, site) for site, piece in cuts for name in piece.inputs):
             self._readers.setdefault(name, []).append(site)
         self.tasks = self._tasks(cuts)
-        self.process, self.depth = os.getpid(), 1 if program.state else len(self.sites) + 1
+        lanes = 1 if sequential else len({lane_key(site.name, site.cores) for site in self.sites})
+        takes_turns = program.state or lanes == 1 < len(self.sites)
+        self.process, self.depth = os.getpid(), 1 if takes_turns else IN_FLIGHT_PER_LANE * lanes
         self.hold(program.weights, program.placed)
         self._turn = threading.RLock()  # calls that change state, and the starts of all, go one at a time
         self.reset()

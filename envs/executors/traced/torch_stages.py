@@ -70,6 +70,8 @@ def _autocast(types: Mapping[str, torch.dtype], work: Callable[[], Result]) -> R
 
 
 class TorchSite(Site):
+    cores: set[int]
+
     def __init__(self, device: Device) -> None:
         check_cores(device)
         self.name, self.device, self.cores = device.name, _resolve(device), set(device.cores)
@@ -218,12 +220,11 @@ class TorchStages(Stages, _TorchRunnable):
         self, program: TracedProgram, plan: Plan, sites: dict[str, TorchSite], sequential: bool
     ) -> None:
         check_splittable(program)
-        super().__init__(program, plan, sites)
+        super().__init__(program, plan, sites, sequential)
         self._homes = [sites[stage.device] for stage in plan.stages]
         places = [ONE_LANE if sequential else {"name": x.name, "cores": x.cores} for x in self._homes]
         self._awaited = awaited_by([task.piece for task in self.tasks], places)
         self._last = list({home: number for number, home in enumerate(self._homes)}.values())
-        self._sequential = sequential
         # Stages read the module's own memory, except on other devices.
         away = {
             name: program.weights[name]

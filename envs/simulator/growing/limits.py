@@ -5,8 +5,8 @@ A tensor counts on each device that touches it until all its ops are placed, whi
 
 import numpy as np
 
-from placement.envs.simulator.cost_model import bytes_over, stage_peak_after
-from placement.envs.simulator.growing.state import NONE, OVERLAP, THROUGHPUT, Growing
+from placement.envs.simulator.cost_model import bytes_over, queued_bytes, stage_peak_after
+from placement.envs.simulator.growing.state import NEVER, NONE, OVERLAP, THROUGHPUT, Growing
 from placement.graphs.support.loops import inlined
 
 BROKEN_CAP = 1e18  # what a stage over a cap weighs against bytes of memory over the limit
@@ -28,6 +28,17 @@ def _new_bytes(s: Growing, tensors: np.ndarray, first: int, last: int, here: int
 
 
 @inlined
+def _used_up_bytes(s: Growing, op: int, here: int) -> float:
+    """Of the tensors that end with this op, and never left the stage that it joins."""
+    total = 0.0
+    for i in range(s.way.need_ptr[op], s.way.need_ptr[op + 1]):
+        tensor = s.tensors[s.way.needs[i]]
+        if tensor.users_left == 1 and tensor.inside == s.devices[here].stage and not s.options[here].opens:
+            total += s.g.tensor_bytes[s.way.needs[i]]
+    return total
+
+
+@inlined
 def check_memory(s: Growing, op: int, here: int) -> None:
     """Fill the sizes of `s.options[here]`, whose times are filled."""
     option, device, way, group = s.options[here], s.devices[here], s.way, s.t.group[op]
@@ -44,6 +55,9 @@ def check_memory(s: Growing, op: int, here: int) -> None:
     is_new = s.t.parallel[here] or (option.opens and (s.regime != OVERLAP or option.transfer > 0))
     option.stage_peak = stage_peak_after(0.0 if is_new else device.stage_peak, device.live, made, received)
     resident, peak = device.resident + option.weights, max(device.peak, option.stage_peak)
+    if s.t.pipelines:  # any tensor that is live after this op may yet leave its stage
+        border = device.border + device.live + made + received - _used_up_bytes(s, op, here)
+        peak += queued_bytes(s.t, s.t.lanes, border)
     option.excess = bytes_over(s.t, here, resident, peak)
     option.fullness = min(1.0, (resident + peak) / (s.t.capacity[here] + 1))
 
@@ -76,12 +90,14 @@ def book_group(s: Growing, op: int, here: int) -> None:
 
 
 @inlined
-def _touch(s: Growing, tensors: np.ndarray, first: int, last: int, here: int) -> None:
+def _touch(s: Growing, tensors: np.ndarray, first: int, last: int, here: int, stage: int) -> None:
     for i in range(first, last):
         tensor, size = tensors[i], s.g.tensor_bytes[tensors[i]]
         if not s.copies[tensor, here].held:
             s.copies[tensor, here].held = True
             s.devices[here].live += size
+        inside = s.tensors[tensor].inside
+        s.tensors[tensor].inside = inside = NONE if inside != NEVER and inside != stage else stage
         s.tensors[tensor].users_left -= 1
         if s.tensors[tensor].users_left == 0:
             # The result of growing lives to the end: a model's output, or backwards its input.
@@ -91,6 +107,7 @@ def _touch(s: Growing, tensors: np.ndarray, first: int, last: int, here: int) ->
                 gave = copy.given_in >= 0
                 if copy.held and not (stays and gave):
                     s.devices[other].live -= size
+                    s.devices[other].border += size * (inside == NONE)
 
 
 @inlined
@@ -101,5 +118,5 @@ def book_memory(s: Growing, op: int, here: int) -> None:
         for i in range(way.weight_ptr[group], way.weight_ptr[group + 1]):
             s.has_weight[way.weights[i], here] = True
     device.stage_peak, device.peak = option.stage_peak, max(device.peak, option.stage_peak)
-    _touch(s, way.needs, way.need_ptr[op], way.need_ptr[op + 1], here)
-    _touch(s, way.gives, way.give_ptr[op], way.give_ptr[op + 1], here)
+    _touch(s, way.needs, way.need_ptr[op], way.need_ptr[op + 1], here, s.ops[op].stage)
+    _touch(s, way.gives, way.give_ptr[op], way.give_ptr[op + 1], here, s.ops[op].stage)

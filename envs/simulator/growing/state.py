@@ -8,6 +8,7 @@ from placement.graphs.arrays import GraphArrays, group_by, row_numbers, sum_rows
 from placement.graphs.support.structs import Struct
 
 NONE = -1
+NEVER = -2  # a stage that is neither open nor NONE
 # Overlap is latency over links or delays. Staged is any other latency with overlap: host copies, stage caps.
 OVERLAP, STAGED, SEQUENTIAL, THROUGHPUT = range(4)
 REGIMES = ("overlap", "staged", "sequential", "throughput")
@@ -22,7 +23,11 @@ def record(floats: str, integers: str = "") -> np.dtype:
 
 
 OP = record("start finish priority", "placed_on stage blockers tie_break")
-TENSOR = record("", "sources stages users_left needers_left")
+TENSOR = record(
+    "",
+    "sources stages users_left needers_left "
+    "inside",  # the one stage that has touched it, NEVER before the first, or NONE if it crosses a border
+)
 COPY = record(  # a tensor on one device
     "ready",  # when it is there, or -1
     "given_in copied_in held",  # the last stage that gave it, and the last that copied it in
@@ -31,7 +36,8 @@ GROUP = record("state_bytes", "members only")
 DEVICE = record(
     "free load stage_start "
     "outgoing "  # what its open stage must still copy out when it ends
-    "resident live peak stage_peak",
+    "resident live peak stage_peak "
+    "border",  # bytes of the tensors that crossed a border of its stages, and are no longer live
     "stage stages "  # the open one or NONE, and how many it has had
     "committed",  # ops that pins and groups still send to it
 )

@@ -9,11 +9,9 @@ from placement.envs.simulator.growing.limits import (
     check_memory,
     is_allowed,
 )
-from placement.envs.simulator.growing.state import NONE, Growing
+from placement.envs.simulator.growing.state import NEVER, NONE, Growing
 from placement.envs.simulator.growing.timing import book_time, close_stage, gather_arrivals, time_option
 from placement.graphs.support.loops import fill, inlined
-
-NEVER = -2  # a stage that is neither open nor NONE
 
 
 @inlined
@@ -25,11 +23,12 @@ def reset(s: Growing) -> None:
     for here in range(width):
         device = s.devices[here]
         device.free = device.load = device.outgoing = device.resident = device.live = 0.0
-        device.peak = device.stage_peak = device.stage_start = 0.0
+        device.peak = device.stage_peak = device.border = device.stage_start = 0.0
         device.stage, device.stages, device.committed = NONE, 0, 0
     for number in range(len(s.tensors)):
         tensor = s.tensors[number]
         tensor.sources = tensor.stages = 0
+        tensor.inside = NONE if s.g.producer[number] < 0 or s.g.is_output[number] else NEVER
         tensor.needers_left, tensor.users_left = s.way.needers[number], s.way.users[number]
         for here in range(width):
             copy = s.copies[number, here]

@@ -235,6 +235,13 @@ def test_random_placements_of_random_models_match(seed):
         assert_same(outputs, runnable(request))
 
 
+def test_a_stream_keeps_as_many_requests_in_flight_as_memory_is_counted_for():
+    graph = pl.trace(lambda x: jnp.sin(jnp.cos(jnp.tanh(x))), (jnp.ones(4),))
+    problem = pl.Problem(graph, CLUSTER, costs=np.ones((3, 3)), objective="throughput")
+    plan = pl.plan_from(problem, [0, 1, 2])
+    assert make_executor(graph, CLUSTER)(plan).depth == pl.simulate(problem, plan).requests_in_flight == 6
+
+
 def test_every_op_gets_a_time():
     graph = pl.trace(lambda x: -((x[:1] + 1).sum() + x @ x), np.ones((40, 40), np.float32))
     seconds = jax_backend.time_ops(graph, CLUSTER.devices[1])

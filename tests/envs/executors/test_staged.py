@@ -74,6 +74,19 @@ def test_random_placements_of_random_models(way, tmp_path):
         assert_plan_matches(graph, path, replace(plan, objective=objective), cluster)
 
 
+@pytest.mark.parametrize("way", ["openvino", "mixed", "hetero", "cores"])
+def test_a_stream_keeps_as_many_requests_in_flight_as_memory_is_counted_for(way, tmp_path):
+    graph = pl.load_graph(save(diamond(), tmp_path))
+    cores = [pl.Device(name, backend="openvino", cores=cores) for name, cores in core_sets()]
+    cluster = CLUSTERS.get(way) or pl.Cluster(cores)
+    problem = pl.Problem(graph, cluster, costs=np.ones((len(graph), len(cluster))), objective="throughput")
+    plan = replace(pl.plan_from(problem, np.arange(len(graph)) % len(cluster)), objective="throughput")
+    requests = iter([random_inputs(graph)] * 100)
+    with pl.compile_plan(graph, plan, cluster) as runnable:
+        next(runnable.stream(requests))
+    assert 100 - len(list(requests)) == pl.simulate(problem, plan).requests_in_flight
+
+
 @pytest.mark.parametrize("executor", ["openvino", "onnxruntime"])
 def test_an_unsplit_model_serves_many_requests_at_once(executor, tmp_path):
     graph = pl.load_graph(path := save(diamond(), tmp_path))

@@ -7,6 +7,7 @@ class Plain:
     def __init__(self, problem, plan):
         self.queues_links = problem.cluster.transfers == "links"
         self.graph, self.cluster, self.stages = problem.graph, problem.cluster, plan.stages
+        self.objective = problem.objective
         self.ops = {op.name: op for op in self.graph.ops}
         self.made_in = {x: i for i, stage in enumerate(self.stages) for x in self.tensors(stage, "outputs")}
         self.load = defaultdict(float)
@@ -57,6 +58,21 @@ class Plain:
     def period(self):
         return self.latency if self.cluster.execution == "sequential" else max(self.load.values())
 
+    @property
+    def in_flight(self):
+        used = [self.cluster.device(stage.device) for stage in self.stages]
+        lanes = len({min(device.cores) if device.cores else device.name for device in used})
+        waits = self.cluster.execution == "sequential" or any(op.state_bytes for op in self.graph.ops)
+        return 1 if waits or lanes == 1 or self.objective == "latency" else 2 * lanes
+
+    def border_bytes(self, device):
+        inputs = [{*self.tensors(s, "inputs")} - {*self.tensors(s, "outputs")} for s in self.stages]
+        wanted, border = set(self.graph.outputs).union(*inputs), set()
+        for stage, entering in zip(self.stages, inputs, strict=True):
+            if stage.device == device:
+                border |= entering | wanted.intersection(self.tensors(stage, "outputs"))
+        return sum(self.graph.tensors[x].nbytes for x in border)
+
     def peak_memory(self, device):
         mine = [stage for stage in self.stages if stage.device == device]
         steps = [(self.ops[op], stage) for stage in mine for op in stage.ops]
@@ -75,4 +91,4 @@ class Plain:
                     held.append(whole_stage[-1])
                 for i in range(min(held), max(held) + 1):
                     live[i] += tensor.nbytes
-        return resident + max(live, default=0)
+        return resident + max(live, default=0) + (self.in_flight - 1) * self.border_bytes(device)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import placement as pl
-from placement.envs.simulator.cost_model import period_of
+from placement.envs.simulator.cost_model import period_of, queued_bytes
 from placement.envs.simulator.growing import directions, finish, new_growing, place, pop, push, reset, try_op
 from tests.builders import MS, diamond, random_problem, two_devices
 from tests.envs.simulator.plain import Plain
@@ -102,6 +102,7 @@ def test_its_memory_is_never_below_the_plain_simulators_and_equal_on_one_device(
             )
             plain = [Plain(limited, plan).peak_memory(name) for name in cluster.names]
             counted = s.devices["resident"] + s.devices["peak"]
+            counted += queued_bytes(s.t, s.t.lanes, s.devices["border"] + s.devices["live"])
             assert (counted == plain).all() if pins else (counted >= plain).all(), seed
 
 

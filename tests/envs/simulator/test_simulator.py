@@ -100,6 +100,17 @@ def test_it_equals_the_plain_version_on_random_graphs(seed):
         assert fast.peak_memory == {name: plain.peak_memory(name) for name in problem.cluster.names}
 
 
+def test_a_pipeline_holds_its_stages_inputs_and_outputs_for_each_request_in_flight():
+    graph, plan = chain(4, output_bytes=MB), plan_of("A: op1 op2", "B: op3 op4")
+    alone, piped = (
+        pl.simulate(pl.Problem(graph, two_devices(memory=6 * MB), objective=objective), plan)
+        for objective in ("latency", "throughput")
+    )
+    assert (alone.requests_in_flight, alone.peak_memory) == (1, {"A": 2 * MB, "B": 2 * MB})
+    assert (piped.requests_in_flight, piped.peak_memory) == (4, {"A": 5 * MB, "B": 8 * MB})
+    assert piped.violations == ("B needs 8 MB with 4 requests in flight and has 6 MB: over by 2 MB",)
+
+
 def test_a_batch_scores_the_plans_that_staging_gives():
     rng = np.random.default_rng(0)
     for _ in range(80):

@@ -50,6 +50,12 @@ def test_the_objective_is_remembered(cli):
     assert cli("simulate", "model.txt", "plan.json", "--json").json["predicted_seconds"] == period
 
 
+def test_a_pipeline_says_how_many_requests_its_memory_counts(cli):
+    assert "Memory counts the 4 requests" in cli(*PLACE, "--objective", "throughput").out
+    assert cli("simulate", "model.txt", "plan.json", "--json").json["requests_in_flight"] == 4
+    assert "in flight" not in cli(*PLACE).out
+
+
 def write_plan(*stages):
     listed = [{"device": device, "ops": ops.split()} for device, ops in stages]
     Path("plan.json").write_text(json.dumps({"version": 1, "stages": listed}))

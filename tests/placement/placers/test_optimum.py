@@ -71,6 +71,26 @@ def test_exact_equals_brute_force_no_placer_beats_it_and_no_bound_exceeds_it(see
     assert (found["auto"] == math.inf) == (optimum == math.inf)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_exact_equals_brute_force_on_pipelines_with_little_memory(seed):
+    drawn = random_problem(np.random.default_rng(seed), 4, 3, execution="concurrent")
+    graph = drawn.graph
+    ops = [replace(op, state_bytes=0) for op in graph.ops]
+    graph = pl.Graph(ops, graph.tensors.values(), weights=graph.weights, outputs=graph.outputs)
+    devices = [replace(device, memory=30 * MB) for device in drawn.cluster.devices]
+    problem = pl.Problem(graph, replace(drawn.cluster, devices=devices), objective="throughput")
+    assert seconds_of(problem, "exact") == pytest.approx(brute_force(problem), rel=1e-6)
+
+
+@pytest.mark.parametrize("method", ["contiguous", "anneal", "exact", "auto"])
+def test_a_pipeline_is_cut_where_its_requests_in_flight_fit(method):
+    graph = chain(6)
+    sizes = dict(zip(graph.tensors, (10, 1, 10, 10, 10, 1), strict=True))
+    graph = pl.Graph(graph.ops, [replace(x, nbytes=sizes[x.name] * MB) for x in graph.tensors.values()])
+    problem = pl.Problem(graph, two_devices(memory=30 * MB), objective="throughput")
+    assert seconds_of(problem, method) == pytest.approx(4 * MS)  # the even cut, at 3 ms, needs 53 MB
+
+
 def test_exact_proves_its_plan_where_the_simple_bound_is_far():
     problem = random_problem(np.random.default_rng(3), 8, 2, execution="concurrent", objective="latency")
     results = pl.place(problem, "exact").results

@@ -127,6 +127,17 @@ def test_a_throughput_plan_on_a_narrow_screen(opened):
     assert is_on_top(tab, "#details") and is_on_top(tab, "#search")
 
 
+def test_a_pipelines_memory_counts_its_requests_in_flight(opened):
+    graph, halves = chain(2, ms=5, output_bytes=MB), plan_of("A: op1", "B: op2")
+    tab = opened(timeline_of(graph, two_devices(memory=10 * MB), halves, objective="throughput"))
+    assert tab.inner_text("#in-flight") == "Memory counts 4 requests in flight."
+    assert texts(tab, "#devices [data-label='Peak memory']") == ["4 MB 6 MB left", "8 MB 2 MB left"]
+    assert tab.evaluate("data.memory[1][1]") == [6 * MB, 8 * MB, 6 * MB, 6 * MB]
+    assert "needs at least" not in tab.inner_text("#bottleneck")
+    tab = opened(timeline_of(chain(2, ms=5, state_bytes=MB), two_devices(), halves, objective="throughput"))
+    assert "needs at least 3 requests in flight, and the plan keeps 1" in texts(tab, "#bottleneck")[0]
+
+
 def test_shards_over_a_range_with_the_error_of_their_estimates(opened, tmp_path):
     text = """<ir_version: 8, opset_import: ["" : 17]>
         g (float[batch, seq, 512] x) => (float[batch, seq, 512] y)
