@@ -65,7 +65,10 @@ def random_problem(rng: np.random.Generator, path: Path) -> pl.Problem:
     graph = pl.load_graph(path, dims=dims, cache=rng.choice(["f16", "f16", "q8_0", "q4_0"]))
     needed = graph.weight_bytes + sum(op.state_bytes for op in graph.ops) + 2**28
     shares = rng.dirichlet([3] * rng.integers(1, 4)) * rng.uniform(0.33, 1.5)
-    gpus = [pl.Device(f"Vulkan{i}", model=rng.choice(GPUS), memory=needed * x) for i, x in enumerate(shares)]
+    gpus = [
+        pl.Device(f"Vulkan{i}", model=rng.choice(GPUS), memory=needed * x, reserve=0)
+        for i, x in enumerate(shares)
+    ]
     return pl.Problem(graph, pl.Cluster([*gpus, pl.Device("CPU", model="CPU")]))
 
 

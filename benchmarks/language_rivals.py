@@ -7,7 +7,6 @@ import argparse
 import logging
 import os
 import re
-import shlex
 import subprocess
 import sys
 import tempfile
@@ -19,6 +18,7 @@ from statistics import geometric_mean, median
 import placement as pl
 from benchmarks.common import print_table
 from benchmarks.language_models import command, like_real_gpus, write_config, write_model
+from placement.language.arguments import setting_words, spelt_out, weight_devices
 from tests import llama_cpp
 
 MACHINES = [
@@ -31,7 +31,6 @@ MACHINES = [
 ]
 IN_LLAMA_CPP = ("Llama-3.1-8B", "Gemma-3-27B", "Qwen3-32B", "Llama-3.3-70B", "Qwen3-30B-A3B", "Mixtral-8x7B")
 IN_TRANSFORMERS = ("Llama-3.1-8B", "Gemma-3-27B", "Qwen3-32B")
-DEFAULT_MARGIN_MIB = 1024
 
 
 def cluster_of(gpus: tuple[str, ...]) -> pl.Cluster:
@@ -51,46 +50,20 @@ def simulated(problem: pl.Problem, devices: dict[str, str], folder: Path) -> dic
     return command("simulate", problem.graph.source.origin, folder / "rival.json")
 
 
-def fit_params(problem: pl.Problem, margin: int, folder: Path, env: dict) -> float:
+def fit_params(problem: pl.Problem, folder: Path, env: dict) -> float:
     """Seconds a token. A block that it parts between two devices is timed as its bytes are shared."""
-    graph, gpus = problem.graph, problem.cluster.names[:-1]
-    margins = [
-        llama_cpp.free_mib() - int(limit / llama_cpp.MIB) + margin for limit in limits_of(problem)[:-1]
-    ]
-    words = [
-        "-m",
-        graph.source.origin,
-        "-c",
-        graph.source.dims["context"],
-        "-fa",
-        "on",
-        "-dev",
-        ",".join(gpus),
-    ]
-    words = shlex.split(
-        llama_cpp.run("llama-fit-params", *words, "-fitt", ",".join(map(str, margins)), env=env)
+    room = zip(problem.cluster.names[:-1], limits_of(problem), strict=False)
+    room = {name: int(limit / llama_cpp.MIB) for name, limit in room}
+    free = {name: mib * llama_cpp.MIB for name, mib in room.items()}
+    margins = ",".join(str(llama_cpp.free_mib() - mib) for mib in room.values())
+    asked = ["-m", problem.graph.source.origin, *setting_words(problem.graph), "-dev", ",".join(room)]
+    words = spelt_out(
+        problem.graph, llama_cpp.run("llama-fit-params", *asked, "-fitt", margins, env=env), free
     )
-    flags, slots = dict(zip(words[::2], words[1::2], strict=True)), len(graph) // 2
-    on_gpus = slots if flags["-ngl"] == "-1" else int(flags["-ngl"])
-    if "-ts" in flags:
-        homes = [
-            gpu for gpu, count in zip(gpus, flags["-ts"].split(","), strict=True) for _ in range(int(count))
-        ]
-    else:  # all fits, and llama.cpp shares the layers out by free memory
-        limits = limits_of(problem)[:-1]
-        borders = [sum(limits[: i + 1]) / sum(limits) for i in range(len(gpus))]
-        homes = [gpus[sum(slot / on_gpus >= border for border in borders)] for slot in range(on_gpus)]
-    homes = ["CPU"] * (slots - on_gpus) + homes
-    rules = [rule.rsplit("=", 1) for rule in flags.get("-ot", "").split(",") if rule]
-    devices, parted = {"embedding": "CPU"}, []
-    for position, op in enumerate(graph.ops[1:]):
-        shares: dict[str, int] = {}
-        for name in op.weights:
-            moved = (to for pattern, to in rules if re.search(pattern, name) and op.type != "attention")
-            device = next(moved, homes[position // 2])
-            shares[device] = shares.get(device, 0) + graph.weights[name]
-        devices[op.name], *others = shares
-        parted += [(op.name, other, shares[other] / sum(shares.values())) for other in others]
+    devices, parted = {}, []
+    for name, shares in weight_devices(problem.graph, [*asked, *words]).items():
+        (devices[name], _), *others = shares.most_common()
+        parted += [(name, other, size / shares.total()) for other, size in others]
 
     def seconds(changes: dict[str, str]) -> float:
         return simulated(problem, devices | changes, folder)["predicted_token_seconds"]
@@ -177,10 +150,7 @@ def main() -> None:
         if part == "llama.cpp":
             env = like_real_gpus(folder)
             models = {model: write_model(folder, model) for model in IN_LLAMA_CPP}
-            rivals = {
-                "fit, default margin": lambda problem: fit_params(problem, DEFAULT_MARGIN_MIB, folder, env),
-                "fit, no margin": lambda problem: fit_params(problem, 0, folder, env),
-            }
+            rivals = {"its own fit": lambda problem: fit_params(problem, folder, env)}
         else:
             models = {model: write_config(folder, model) for model in IN_TRANSFORMERS}
             rivals = {

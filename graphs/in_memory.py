@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from placement.graphs.formats import hub
 from placement.graphs.formats.dims import Dims, Sizes
 from placement.graphs.formats.traced import sources
 from placement.graphs.graph import Graph
@@ -75,6 +76,9 @@ def _is_a(model: Any, library: str, kind: str) -> bool:
 def _from_file(path: str, args: tuple[Any, ...], kwargs: dict[str, Any], dims: Sizes | None) -> Graph:
     if not (args or kwargs):
         return load_graph(path, dims=dims)
+    if path.startswith(hub.HUB_PREFIX):
+        with naming(path):
+            path = hub.fetch(path)
     if sources.is_program(path):
         graph = load_graph(path, dims=None if os.path.isfile(path) else dims)
         if graph.source.format == "torch" and os.path.isfile(path):  # it may have symbolic dimensions

@@ -5,6 +5,7 @@ import pkgutil
 from collections.abc import Sequence
 
 from placement.graphs import zoo
+from placement.graphs.formats import hub
 from placement.graphs.formats.dims import Dims, Sizes
 from placement.graphs.formats.language.blocks import LanguageGraph
 from placement.graphs.formats.language.config import read_config
@@ -43,7 +44,8 @@ def load_graph(
     runtime: str | None = None,
     phase: str | None = None,
 ) -> Graph:
-    """Load a model file, `zoo:NAME`, `file.py:function`, `family:KIND/SPLIT/N`, `step:MODEL`, or a list.
+    """Load a model file, `hf:ORG/NAME[/FILE]`, `zoo:NAME`, `file.py:function`, `family:KIND/SPLIT/N`,
+    `step:MODEL`, or a list.
 
     `dims` fixes symbolic dimensions, and the model must have each. `default_dims` fills in any others.
     A language model also takes the precision of its `weights` and `cache`, its `runtime` ("llama.cpp" or
@@ -83,6 +85,11 @@ def _load_one(name: str, dims: Sizes, default_dims: Sizes, options: LanguageOpti
 
         sizes.check()
         return load_generated(name)
+    if name.startswith(hub.HUB_PREFIX):
+        with naming(name):
+            if isinstance(read := _read_file(hub.fetch(name), sizes), Graph):
+                return read
+            return language_graph(hub.named(read, name), dims, default_dims, options)
     if name.startswith(ZOO_PREFIX):
         zoo.check_name(name.removeprefix(ZOO_PREFIX))
     if is_program(name):
@@ -93,13 +100,14 @@ def _load_one(name: str, dims: Sizes, default_dims: Sizes, options: LanguageOpti
 
             short = name.removeprefix(ZOO_PREFIX)
             return from_onnx(zoo.build(short), sizes, name=short, origin=name)
+        hub.refuse_bare_name(name)
         read = _read_folder(name) if os.path.isdir(name) else _read_file(name, sizes)
         return read if isinstance(read, Graph) else language_graph(read, dims, default_dims, options)
 
 
 def is_gguf(path: str) -> bool:
     if not os.path.isfile(path):
-        return False
+        return path.startswith(hub.HUB_PREFIX) and path.endswith(".gguf")
     with naming(path), open(path, "rb") as file:
         return file.read(4) == b"GGUF"
 

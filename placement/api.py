@@ -14,6 +14,7 @@ from placement.figures import with_figures, with_notes, with_warning_of_loss
 from placement.graphs.formats.language.blocks import LanguageGraph
 from placement.graphs.support.errors import InputError
 from placement.language import planning
+from placement.language.measuring import checked_by_runtime
 from placement.placers.baselines import unsplit_seconds
 from placement.placers.bounds import check_room
 from placement.placers.budget import Placer
@@ -60,6 +61,12 @@ def place_with(
     **proof_options: Any,
 ) -> Plan:
     """`place`, with the options of `search_and_measure`."""
+    if isinstance(problem.graph, LanguageGraph):
+        search = _search_for(problem, method, budget, seconds, seed, will_measure=False)
+        plan = checked_by_runtime(problem, search.run(problem)[0], measure, has_others=search.mixes)
+        return with_figures(
+            problem, with_warning_of_loss(problem, plan) if measure is False else plan, search
+        )
     can_run = problem.cluster.is_real and problem.graph.source.model is not None
     if measure and not can_run:
         raise InputError(

@@ -118,9 +118,15 @@ def write_gguf(path, s, *, filled=False, words=0, extra=None, **writer_options):
         writer.add_expert_shared_feed_forward_length(s.shared_inner)
     if s.window:
         writer.add_sliding_window(s.window)
+    shapes = _tensors(s) | (extra or {})
+    write_tensors(writer, shapes, {name: _type(s, name, shape) for name, shape in shapes.items()}, filled)
+    return path
+
+
+def write_tensors(writer, shapes, kinds, filled=False):
     rng = np.random.default_rng(0)
-    for name, shape in (_tensors(s) | (extra or {})).items():
-        kind = _type(s, name, shape)
+    for name, shape in shapes.items():
+        kind = kinds[name]
         if filled:
             values = rng.normal(0, 0.05, shape).astype(np.float32 if kind == TYPES.F32 else np.float16)
             writer.add_tensor(name, values)
@@ -137,4 +143,3 @@ def write_gguf(path, s, *, filled=False, words=0, extra=None, **writer_options):
             sizes = [file.tell(), *(tensor.nbytes for tensor in tensors.values())]
             file.truncate(sum(writer.ggml_pad(size, writer.data_alignment) for size in sizes))
     writer.close()
-    return path

@@ -7,7 +7,8 @@ import numpy as np
 
 from placement.envs.costs.data_sizes import with_inputs
 from placement.envs.costs.estimate import estimate_costs
-from placement.envs.costs.serving import NEEDS_CLUSTER, serving_costs, with_host
+from placement.envs.costs.serving import serving_costs
+from placement.envs.costs.serving_cluster import for_runtime
 from placement.envs.problem.cluster import Cluster
 from placement.envs.problem.costs import Costs
 from placement.envs.problem.problem import Problem, check_objective
@@ -30,7 +31,7 @@ def cost_problem(
     if objective is None:
         objective = graph.source.saved.objective if graph.source.saved else "latency"
     check_objective(objective)
-    cluster = with_host(graph, default_cluster(graph) if cluster is None else cluster)
+    cluster = for_runtime(graph, default_cluster(graph) if cluster is None else cluster)
     if costs is None:
         find_groups(graph, cluster)  # a mistyped rule should not wait for a profile
         costs = find_costs(graph, cluster)
@@ -42,7 +43,9 @@ def default_cluster(graph: Graph) -> Cluster:
     if (own := own_cluster(graph)) is not None:
         return own
     if isinstance(graph, LanguageGraph):
-        raise InputError(NEEDS_CLUSTER)
+        from placement.envs.hardware.serving_devices import find_serving_cluster
+
+        return find_serving_cluster(graph.serving.runtime)
     if graph.source.model is None:
         raise InputError(f"{graph.name} holds costs and no model to run; describe its devices with --cluster")
     from placement.envs.hardware.discovery import find_cluster

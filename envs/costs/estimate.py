@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -13,9 +13,13 @@ from placement.envs.costs.kernel_times import (
     gpu_seconds,
     load_fitted,
 )
+from placement.envs.costs.llama_cpp_times import llama_cpp_error, llama_cpp_seconds, timed_precision
 from placement.envs.hardware.catalogue import find_model
 from placement.envs.problem.cluster import Cluster, Device
 from placement.envs.problem.costs import Costs
+from placement.graphs.formats.language.blocks import LanguageGraph
+from placement.graphs.formats.language.model import LLAMA_CPP
+from placement.graphs.formats.language.precision import packing_of
 from placement.graphs.graph import Graph
 from placement.graphs.op_kernels import find_kernels, framework_of
 from placement.graphs.support.errors import InputError, some
@@ -41,22 +45,40 @@ def estimate_costs(graph: Graph, cluster: Cluster, fitted: Mapping[str, Any] | N
     kinds = _kinds(graph, cluster)
     columns = []
     for device, kind in zip(cluster.devices, kinds, strict=True):
-        seconds = _kernel_seconds(table, _with_rates(device, kind), kind, fitted["coefficients"])
+        if _in_llama_cpp(graph) and kind in ("gpu", "nominal"):
+            seconds = llama_cpp_seconds(table, _with_rates(device, kind))
+        else:
+            seconds = _kernel_seconds(table, _with_rates(device, kind), kind, fitted["coefficients"])
         if kind == "gpu" and framework_of(graph) == "torch":  # short kernels wait for the host
             seconds = np.maximum(seconds, dispatch_seconds(table, fitted["coefficients"]))
         estimate = np.bincount(owner, seconds, len(graph)) / (device.speed if device.model else 1)
         columns.append(np.where(np.isnan(recorded), estimate, recorded / device.speed))
 
     error = tuple(
-        tuple(fitted["error"][error_class(device)]) if kind == "gpu" else None
+        _error(graph, device, fitted) if kind == "gpu" else None
         for device, kind in zip(cluster.devices, kinds, strict=True)
     )
-    notes = list(_device_notes(cluster, kinds, error))
+    notes = list(_device_notes(graph, cluster, kinds, error))
     if types := sorted({op.type for name, op in guessed.items() if kernels[graph.position[name]]}):
         notes.insert(0, f"the cost of op types {some(types)} is not known, and is guessed from their sizes")
     if "gpu" in kinds and np.any(table.is_product & (table.dtypes == "float64")[table.dtype]):
         notes.append("float64 is costed at half the float32 rate; most cards are many times slower")
     return Costs(np.stack(columns, axis=1), ("estimated",) * len(cluster), notes=tuple(notes), error=error)
+
+
+def _in_llama_cpp(graph: Graph) -> TypeGuard[LanguageGraph]:
+    return isinstance(graph, LanguageGraph) and graph.serving.runtime == LLAMA_CPP
+
+
+def _error(graph: Graph, device: Device, fitted: Mapping[str, Any]) -> tuple[float, float] | None:
+    """Outside llama.cpp, only NVIDIA's GPUs were timed, and no quantised weights."""
+    if _in_llama_cpp(graph):
+        return llama_cpp_error(graph, device)
+    is_packed = isinstance(graph, LanguageGraph) and packing_of(graph.model, graph.serving)
+    if is_packed or (device.model and find_model(device.model).maker != "NVIDIA"):
+        return None
+    low, high = fitted["error"][error_class(device)]
+    return low, high
 
 
 def estimate_range(costs: Costs, devices: Iterable[int], seconds: float) -> tuple[float, float] | None:
@@ -107,18 +129,25 @@ def _kernel_seconds(
 
 
 def _device_notes(
-    cluster: Cluster, kinds: Sequence[str], error: Sequence[tuple[float, ...] | None]
+    graph: Graph, cluster: Cluster, kinds: Sequence[str], error: Sequence[tuple[float, ...] | None]
 ) -> Iterator[str]:
     """A line for each thing to say, with the devices that it is true of."""
     remarks: dict[str, list[str]] = {}
     for device, kind, seen in zip(cluster.devices, kinds, error, strict=True):
         has_rates, texts = None not in (device.flop_rate, device.memory_bandwidth), []
-        if seen is not None:
+        if seen is not None and _in_llama_cpp(graph):
+            texts.append(
+                f"times on {{}} are estimates; in validation, Llama-2-7B in {timed_precision(graph)} took "
+                f"{seen[0]:.2f} to {seen[1]:.2f} times its estimate on such GPUs, at a short context"
+            )
+        elif seen is not None:
             hint = "; give `power` to narrow that" if device.power is None else ""
             texts.append(
                 "times on {} are estimates; in validation, large models on such GPUs took "
                 f"{seen[0]:.2f} to {seen[1]:.2f} times their estimate{hint}"
             )
+        elif kind == "gpu":
+            texts.append("times on {} are estimates, with no validated range for this kind of model")
         elif kind == "nominal":
             texts.append(
                 "devices {} lack flop_rate or memory_bandwidth; "

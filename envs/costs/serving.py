@@ -20,7 +20,6 @@ from placement.envs.problem.tables import link_tables
 from placement.envs.simulator import simulate
 from placement.graphs.formats.language.blocks import LanguageGraph
 from placement.graphs.formats.language.model import (
-    ATTENTION,
     DECODE,
     EMBEDDING,
     EXPERTS,
@@ -29,16 +28,13 @@ from placement.graphs.formats.language.model import (
     LLAMA_CPP,
     PROMPT,
 )
-from placement.graphs.formats.language.precision import PACKED_BYTES
+from placement.graphs.formats.language.precision import packing_of
 from placement.graphs.graph import Graph
 from placement.graphs.support.errors import some
 from placement.graphs.support.text import format_bytes
 
-NEEDS_CLUSTER = (
-    "a language model is planned for devices that you describe: give --cluster a file with a [[device]] for "
-    'each, such as name = "CUDA0" and model = "RTX 4090"'
-)
 NO_GPU = -1
+HOST_WORKING_FACTOR = 2.25  # on the host, llama.cpp has two working buffers, each with holes of its own
 BORROWING_TOKENS = 32  # with fewer at once, llama.cpp computes on the host
 
 
@@ -61,14 +57,6 @@ class Prediction:
     memory: Mapping[str, DeviceMemory]
     violations: tuple[str, ...]
     holds: Mapping[str, str]  # each device's blocks, in words
-
-
-def with_host(graph: Graph, cluster: Cluster) -> Cluster:
-    """llama.cpp keeps the embedding on the host, so a cluster without one gets one for that alone."""
-    if not isinstance(graph, LanguageGraph) or graph.serving.runtime != LLAMA_CPP or cluster.host_index >= 0:
-        return cluster
-    host = Device("CPU", model="CPU", unsupported=(ATTENTION, FEED_FORWARD, EXPERTS, HEAD))
-    return replace(cluster, devices=(*cluster.devices, host))
 
 
 def serving_costs(graph: LanguageGraph, cluster: Cluster, main: int | None = None) -> Costs:
@@ -108,7 +96,7 @@ def host_seconds(graph: LanguageGraph, cluster: Cluster, main: int) -> np.ndarra
     in_llama_cpp = graph.serving.runtime == LLAMA_CPP
     if main == NO_GPU or (in_llama_cpp and graph.tokens < BORROWING_TOKENS):
         return seconds[:, host]
-    if graph.serving.weights in PACKED_BYTES:  # transformers cannot keep packed weights on the host
+    if packing_of(graph.model, graph.serving):  # transformers cannot keep packed weights on the host
         return np.full(len(graph), np.inf)
     link = cluster.link_between(host, main)
     copying = np.diff(g.weight_ptr) * link.latency + g.op_weight_bytes / link.bandwidth
@@ -121,6 +109,11 @@ def movable_ops(graph: Graph) -> np.ndarray:
     """(ops,) whether the runtime can move the op away from its layer."""
     in_llama_cpp = isinstance(graph, LanguageGraph) and graph.serving.runtime == LLAMA_CPP
     return np.array([in_llama_cpp and op.type in (FEED_FORWARD, EXPERTS) for op in graph.ops])
+
+
+def takes_moved_ops(device: Device) -> bool:
+    """llama.cpp moves a weight to a buffer, and that of a remote device is named by its address."""
+    return not device.name.startswith("RPC")
 
 
 def main_gpu(homes: np.ndarray, host: int) -> int:
@@ -136,8 +129,11 @@ def added_bytes(graph: LanguageGraph, on_host: np.ndarray, working: float) -> tu
 
 
 def host_working_factor(graph: Graph) -> float:
-    """On the host, llama.cpp has two working buffers, each with holes of its own."""
-    return 2.25 if isinstance(graph, LanguageGraph) and graph.serving.runtime == LLAMA_CPP else 1.0
+    return (
+        HOST_WORKING_FACTOR
+        if isinstance(graph, LanguageGraph) and graph.serving.runtime == LLAMA_CPP
+        else 1.0
+    )
 
 
 @lru_cache(maxsize=8)
@@ -222,3 +218,6 @@ def runtime_violations(graph: LanguageGraph, cluster: Cluster, devices: np.ndarr
         )
     elif len(runs) == 1 and len(set(devices.tolist())) > 1:
         yield "llama.cpp keeps the head on a GPU whenever it uses one"
+    moved = devices[1:][movable_ops(graph)[1:] & (devices[1:] != devices[:-1])]
+    if closed := [cluster.names[d] for d in np.unique(moved) if not takes_moved_ops(cluster.devices[d])]:
+        yield f"llama.cpp gives {some(closed)} only blocks of its own layers"

@@ -47,6 +47,14 @@ def cpu_quota() -> int | None:
     return min((math.ceil(int(quota) / int(period)) for quota, period in given), default=None)
 
 
+def available_memory() -> int:
+    """The bytes that a new program could take without swapping, within a container's limit."""
+    import psutil
+
+    limits = [_read("sys/fs/cgroup/memory.max"), _read("sys/fs/cgroup/memory/memory.limit_in_bytes")]
+    return min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit.isdigit())])
+
+
 def visible_cores() -> tuple[Core, ...]:
     cpus = visible_cpus()
     return _linux_cores(cpus) if (ROOT / "sys/devices/system/cpu").is_dir() else _counted_cores(len(cpus))

@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from placement.envs.hardware.catalogue import find_model, link_bandwidth
+from placement.envs.hardware.catalogue import GIB, SHARED, find_model, link_bandwidth
 from placement.graphs.support.errors import InputError, some, unknown
 
 MAX_DEVICES = 256
 TRANSFERS = ("links", "delays", "host")
 EXECUTIONS = ("concurrent", "sequential")
 PRECISIONS = ("f32", "tf32", "f16", "bf16")
+GPU_TARGETS = ("cuda", "gpu", "tensorrt", "dml")
+# The driver and a desktop take about 600 MiB of a card, and llama.cpp keeps 1 GiB of the rest free.
+GPU_MARGIN = 1600 * 2**20
 
 
 class _Unsaid(float):
@@ -20,6 +23,12 @@ class _Unsaid(float):
 
 
 _NO_RESERVE = _Unsaid(0.0)
+
+
+def usual_reserve(memory: float, is_shared: bool = False) -> float:
+    """Of memory that it shares with the host, a GPU is given two thirds or three quarters, as by macOS."""
+    system = is_shared * memory // (3 if memory <= 36 * GIB else 4)
+    return float(system + min(GPU_MARGIN, memory // 6))
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,7 @@ class Device:
     name: str
     speed: float = 1.0  # recorded op times are divided by it
     memory: float | None = None
-    reserve: float = _NO_RESERVE  # memory kept for the runtime
+    reserve: float = _NO_RESERVE  # memory kept for the runtime; a GPU has its usual one
     launch: float | None = None  # a stage's fixed cost; None is 0, or measured on a real device
     backend: str | None = None
     target: str | None = None
@@ -50,6 +59,8 @@ class Device:
     power: float | None = None  # its limit in watts
     link: str | None = None  # the slot that it sits in, such as "PCIe 3.0 x4"
     precision: str | None = field(default=None, repr=False)  # lets an ONNX or IR model run in a lower one
+    shared_memory: bool = field(default=False, repr=False)  # its memory is the host's
+    capability: float | None = field(default=None, repr=False)  # CUDA's, if not that of its model
 
     def __post_init__(self) -> None:
         if not self.name.strip():
@@ -60,7 +71,7 @@ class Device:
         except InputError as error:
             raise InputError(f"device {self.name!r}: {error}") from None
         rates = ("flop_rate", "flop_rate_f16", "flop_rate_bf16", "flop_rate_int8", "memory_bandwidth")
-        for key in ("speed", *rates, "power", "max_stages"):
+        for key in ("speed", *rates, "power", "max_stages", "capability"):
             value = getattr(self, key)
             if value is not None and not 0 < value < math.inf:
                 raise InputError(f"device {self.name!r}: {key} must be above 0, not {value}")
@@ -77,21 +88,40 @@ class Device:
             raise InputError(f"device {self.name!r}: cores are numbered from 0")
         if self.backend is None and self.target is not None:
             raise InputError(f"device {self.name!r} has a target but no backend")
+        if (self.model and find_model(self.model).kind == "gpu") or (self.target or "").lower().startswith(
+            GPU_TARGETS
+        ):
+            object.__setattr__(self, "reserve", self._gpu_reserve())
+
+    @property
+    def shares_memory(self) -> bool:
+        return self.shared_memory or (self.model is not None and find_model(self.model).slot == SHARED)
+
+    @property
+    def compute_capability(self) -> float | None:
+        return self.capability or (find_model(self.model).capability if self.model else None)
+
+    def as_gpu(self) -> "Device":
+        """With a GPU's reserve, unless one was given."""
+        return replace(self, reserve=self._gpu_reserve())
+
+    def _gpu_reserve(self) -> float:
+        if isinstance(self.reserve, _Unsaid) and self.memory is not None and self.memory < math.inf:
+            return usual_reserve(self.memory, self.shares_memory)
+        return self.reserve
 
     def _read_catalogue(self) -> None:
         if self.link is not None:
             link_bandwidth(self.link)
             if "pci" not in self.link.lower():
                 raise InputError(f"link is its PCIe slot; give {self.link!r} as a [link] or [[pair]] model")
-        wants_reserve = isinstance(self.reserve, _Unsaid) and self.memory is None
-        object.__setattr__(self, "reserve", +self.reserve)  # now a plain number
         if self.model is None:
             return
         entry = find_model(self.model)
         object.__setattr__(self, "model", entry.name)
         for key, figure in entry.figures.items():
             measured = key == "launch" and self.backend is not None
-            if wants_reserve if key == "reserve" else getattr(self, key) is None and not measured:
+            if getattr(self, key) is None and not measured:
                 object.__setattr__(self, key, figure)
 
 

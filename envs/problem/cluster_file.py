@@ -70,6 +70,8 @@ _DEVICE = {
     "max_stages": _whole,
     "parallel": _flag,
     "model": _name,
+    "shared_memory": _flag,
+    "capability": _of((int, float), "a number, such as 8.9"),
     "link": _name,
     **_quantities("memory", "reserve", "launch", "memory_bandwidth", "power"),
     **_quantities("flop_rate", "flop_rate_f16", "flop_rate_bf16", "flop_rate_int8"),
@@ -135,6 +137,8 @@ def _device(table: Mapping[str, Any], where: str, shared: Mapping[str, Any], typ
         )
     if typed and "unsupported" in values:
         values["unsupported"] = _split(values["unsupported"])
+    if not typed and "memory" in values:  # a saved reserve of 0 is left out
+        shared = {"reserve": 0.0, **shared}
     return Device(**{**shared, **values})
 
 

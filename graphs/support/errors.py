@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from types import ModuleType
 
 REPEAT_SECONDS = 2.0
-EXTRAS = ("jax", "plot", "ray", "tensorboard")  # those of setup.cfg that users install
+EXTRAS = ("jax", "plot", "ray", "tensorboard", "transformers")  # those of setup.cfg that users install
 
 
 class PlacementError(Exception):

@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 import secrets
 import tomllib
 from collections.abc import Iterator
@@ -83,7 +84,16 @@ def read_toml(path: PathLike) -> dict[str, Any]:
         try:
             return tomllib.loads(text)
         except ValueError as error:
-            raise InputError(f"not valid TOML: {error}") from None
+            raise InputError(f"not valid TOML: {error}{_quoting_hint(text, str(error))}") from None
+
+
+def _quoting_hint(text: str, error: str) -> str:
+    place = re.search(r"at line (\d+)", error)
+    line = text.split("\n")[int(place[1]) - 1] if place else ""
+    bare = re.fullmatch(r"\s*(\w+)\s*=\s*(\w[^\"'#]{0,60}?)\s*(#.*)?", line)
+    return (
+        f'; text and units need quotes: {bare[1]} = "{bare[2]}"' if bare and "overwrite" not in error else ""
+    )
 
 
 def check_version(found: object, supported: int, kind: str) -> None:

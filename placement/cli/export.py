@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _server_command(graph: "LanguageGraph", facts: Mapping[str, Any]) -> str:
     from placement.cli.summary import quoted
-    from placement.graphs.formats.language.gguf_file import first_shard
+    from placement.graphs.formats.language.gguf_names import first_shard
 
     file = "MODEL.gguf" if graph.model.stored is None else first_shard(graph.model.origin)
     return quoted(["llama-server", "-m", file, *facts["arguments"]])
@@ -89,13 +89,17 @@ def _loading_code(graph: "LanguageGraph", folder: str) -> str:
 
     model, serving = graph.model, graph.serving
     words = [
-        repr(str(Path(model.origin).parent)),
+        repr(model.repository or str(Path(model.origin).parent)),
         "device_map=device_map",
         f"dtype={FLOATS[serving.cache]!r}",
     ]
-    if serving.weights not in (*FLOATS, model.precision):
+    if serving.weights in ("fp8", "mxfp4") and serving.weights != model.precision:
+        words.append(
+            f"quantization_config={'FineGrainedFP8' if serving.weights == 'fp8' else 'Mxfp4'}Config()"
+        )
+    elif serving.weights not in (*FLOATS, model.precision):
         words.append(f"quantization_config=BitsAndBytesConfig(load_in_{str(serving.weights)[-1]}bit=True)")
     return (
         f"device_map = json.load(open({str(Path(folder) / MAP)!r}))\n"
-        f"model = AutoModelForCausalLM.from_pretrained({', '.join(words)})"
+        f"model = {model.loader}.from_pretrained({', '.join(words)})"
     )

@@ -9,6 +9,7 @@ from placement.cli.terminal import say, say_table
 from placement.graphs.support.text import format_bytes, format_seconds
 
 if TYPE_CHECKING:
+    from placement.envs.problem.cluster import Device
     from placement.envs.problem.plan import Plan
     from placement.envs.problem.problem import Problem
     from placement.graphs.formats.language.blocks import LanguageGraph
@@ -23,13 +24,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--weights", metavar="P", help="a config's precision: bf16, int4, q4_k_m... (default: its own)"
     )
-    group.add_argument("--cache", metavar="P", help="the cache's precision: f32, f16, bf16, q8_0 or q4_0")
+    group.add_argument("--cache", metavar="P", help="the cache's precision: f16, q8_0, q4_0...")
     group.add_argument(
         "--runtime",
         type=str.lower,
         choices=("llama.cpp", "transformers"),
         help="whose limits hold (default: llama.cpp for GGUF, its quantised types, and experts that are not "
-        "int8 or int4; else transformers)",
+        "int8, int4 or fp8; else transformers)",
     )
     group.add_argument("--phase", choices=("decode", "prompt"), help="what to make fast (default decode)")
 
@@ -54,16 +55,20 @@ def options(args: argparse.Namespace, plan: "Plan | None" = None) -> dict[str, A
 def with_token_figures(problem: "Problem", plan: "Plan", common: Mapping[str, Any]) -> dict[str, Any]:
     """The `common` figures of any plan, with a language model's times for a token and its memory."""
     from placement.envs.costs.serving import predict
-    from placement.language.planning import fill_in_order, token_figures
+    from placement.language.planning import fill_in_order, likely_range, token_figures
 
     prediction, in_order = predict(problem, plan), fill_in_order(problem)
     devices = {
-        name: common["devices"][name] | asdict(use) | {"peak_bytes": use.total}
-        for name, use in prediction.memory.items()
+        device.name: common["devices"][device.name]
+        | asdict(use)
+        | {"peak_bytes": use.total, "reserve_bytes": int(device.reserve)}
+        | {"left_bytes": None if device.memory is None else int(device.memory - use.total)}
+        for device, use in zip(problem.cluster.devices, prediction.memory.values(), strict=True)
     }
     return {
         **common,
         **token_figures(prediction),
+        **likely_range(problem, plan, prediction),
         "feasible": not prediction.violations,
         "violations": prediction.violations,
         "devices": devices,
@@ -83,6 +88,10 @@ def describe(graph: "LanguageGraph") -> str:
 def say_prediction(problem: "Problem", graph: "LanguageGraph", figures: Mapping[str, Any]) -> None:
     say(f"For {describe(graph)}")
     _say_figures(problem, graph, figures)
+    if "predicted_range_seconds" in figures:
+        low, high = map(format_seconds, figures["predicted_range_seconds"])
+        step = "a token" if graph.serving.phase == "decode" else "to the first token"
+        say(f"That is an estimate: by its errors on published timings, expect {low} to {high} {step}")
     if problem.objective == "throughput":
         period = figures["predicted_seconds"]
         say(
@@ -97,13 +106,54 @@ def say_prediction(problem: "Problem", graph: "LanguageGraph", figures: Mapping[
         _say_figures(problem, graph, in_order)
 
 
+def say_checks(problem: "Problem", results: Mapping[str, Any]) -> None:
+    """What llama.cpp counted and measured."""
+    if counted := results.get("counted_memory"):
+        totals = {problem.cluster.device(name): sum(use.values()) for name, use in counted.items()}
+        parts = (
+            f"{x.name} {format_bytes(total)}" + (x.memory is not None) * f" ({_left(x, total)} left free)"
+            for x, total in totals.items()
+        )
+        say(f"\nllama.cpp confirms that it fits, and counts: {', '.join(parts)}")
+    if bench := results.get("llama_bench"):
+        decodes = "measured_token_seconds" in results
+
+        def cells(trial: Mapping[str, Any]) -> tuple[str, str, str]:
+            seconds = trial["measured_seconds"]
+            figure = (
+                "not timed"
+                if seconds is None
+                else f"{1 / seconds:,.1f}"
+                if decodes
+                else format_seconds(seconds)
+            )
+            return trial["plan"], figure, "kept" * (trial["plan"] == bench["kept"])
+
+        say()
+        unit = f"tokens a second after {bench['depth']}" if decodes else "to the first token"
+        say_table(("measured by llama-bench", unit, ""), map(cells, bench["trials"]))
+
+
+def _left(device: "Device", used: float) -> str:
+    """Its reserve is a part of this."""
+    return "" if device.memory is None else format_bytes(max(0, device.memory - used))
+
+
 def _say_figures(problem: "Problem", graph: "LanguageGraph", figures: Mapping[str, Any]) -> None:
     rows = []
     for device in problem.cluster.devices:
-        sizes = map(format_bytes, figures["predicted_memory"][device.name].values())
+        sizes = figures["predicted_memory"][device.name].values()
         limit = "any" if device.memory is None else format_bytes(device.memory - device.reserve)
-        rows.append((device.name, figures["holds"][device.name], *sizes, limit))
-    say_table(("device", "holds", "weights", "cache", "working", "limit"), rows)
+        rows.append(
+            (
+                device.name,
+                figures["holds"][device.name],
+                *map(format_bytes, sizes),
+                limit,
+                _left(device, sum(sizes)),
+            )
+        )
+    say_table(("device", "holds", "weights", "cache", "working", "limit", "left free"), rows)
     rate = graph.serving.batch / figures["predicted_token_seconds"]
     say(
         f"Predicted: {rate:,.{2 if rate < 10 else 1}f} tokens a second at the full context, and "

@@ -144,7 +144,7 @@ def _find_plan(args: argparse.Namespace) -> "Plan":
 def load_graph_and_plan(args: argparse.Namespace) -> tuple["Graph", "Cluster", "Plan"]:
     """For a command with options.add_plan. Flags win over what the plan remembers. Nothing is profiled."""
     from placement.envs.costs.costing import default_cluster
-    from placement.envs.costs.serving import with_host
+    from placement.envs.costs.serving_cluster import for_runtime
     from placement.envs.problem.cluster_file import load_cluster
     from placement.graphs.load import load_graph
 
@@ -158,7 +158,7 @@ def load_graph_and_plan(args: argparse.Namespace) -> tuple["Graph", "Cluster", "
         plan = plan.for_model(graph)
         graph = _as_planned(graph, plan) if args.inputs is None else graph
     graph = with_inputs_from(graph, args.inputs)
-    cluster = with_host(graph, cluster or default_cluster(graph))
+    cluster = for_runtime(graph, cluster or default_cluster(graph))
     with naming(args.plan):
         return graph, cluster, plan.checked(graph, cluster)
 

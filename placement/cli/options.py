@@ -83,7 +83,7 @@ class _JoinModels(argparse.Action):
 
 def add_model(parser: argparse.ArgumentParser, several: bool = False) -> None:
     """With `several`, `args.models` lists separate problems. Otherwise `args.model` names one request's."""
-    text = "a model or profile file, zoo:NAME, or file.py:function"
+    text = "a model or profile file, hf:ORG/NAME[/FILE], zoo:NAME, or file.py:function"
     if several:
         parser.add_argument("models", nargs="+", metavar="MODEL", help=f"{text}; or a folder of them")
     else:

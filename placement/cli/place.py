@@ -5,6 +5,7 @@ examples:
   placement place model.onnx --dim batch=1 --method hsdag -o plan.json
   placement place model.onnx --dim batch=1:32 --dim length=8:256 -o plan.json
   placement place encoder.onnx reranker.onnx --dim batch=1 -o plan.json
+  placement place model.gguf -o plan.json
   placement place zoo:inception-v3 --cluster lab.toml --seconds 20 -o plan.json
 """
 

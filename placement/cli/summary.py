@@ -96,14 +96,16 @@ def say_placed(problem: Problem, plan: Plan) -> None:
     if results["gap"] is not None:
         bound = format_seconds(results["lower_bound_seconds"])
         say(f"Predicted lower bound: {bound}; the plan is {results['gap']:.1%} above it")
-    if results.get("measured_seconds") is not None:
+    if isinstance(problem.graph, LanguageGraph):
+        language.say_checks(problem, results)
+    elif results.get("measured_seconds") is not None:
         unsplit = f"best unsplit, {results.get('baseline')}"
         _say_gain(
             problem, "measured", results["measured_seconds"], results["baseline_measured_seconds"], unsplit
         )
     if results.get("outputs_match", True) is None:
         say("Its outputs have not been compared with the model's.")
-    is_settled = plan.method != "single" and not results["interrupted"]
+    is_settled = plan.method != "single" and not results["interrupted"] and "llama_bench" not in results
     if len(plan.stages) == 1 and len(problem.cluster) > 1 and is_settled:
         say(f"Do not split: no plan found was faster than {plan.stages[0].device} alone.")
 

@@ -7,6 +7,7 @@ from placement.envs.costs.costing import cost_problem
 from placement.envs.costs.serving import predict
 from placement.envs.problem.cluster import Cluster
 from placement.envs.problem.plan import Plan
+from placement.export.llama_cpp import export_llama_cpp
 from placement.graphs.formats.language.blocks import LanguageGraph
 from placement.graphs.formats.language.model import LLAMA_CPP, TRANSFORMERS
 from placement.graphs.formats.language.settings import LanguageOptions, language_graph
@@ -41,8 +42,9 @@ def export_language_model(
     if prediction.violations:
         raise InfeasibleError(f"{runtime} cannot run the plan: {'; '.join(prediction.violations)}")
     if runtime == LLAMA_CPP:
-        from placement.export.llama_cpp import export_llama_cpp as export
+        facts = export_llama_cpp(problem, plan, folder, prediction)
     else:
-        from placement.export.device_map.layers import export_layer_map as export
-    facts = export(graph, problem.cluster, plan, folder, token_figures(prediction))
+        from placement.export.device_map.layers import export_layer_map
+
+        facts = export_layer_map(graph, problem.cluster, plan, folder, token_figures(prediction))
     return graph, facts | {"notes": [*notes, *facts["notes"]]}

@@ -3,11 +3,12 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
+from placement.envs.costs.estimate import estimate_range
 from placement.envs.costs.serving import Prediction, device_numbers, predict, serving_costs
 from placement.envs.problem.plan import Plan
 from placement.envs.problem.plan_results import SETTINGS
@@ -16,7 +17,7 @@ from placement.envs.simulator import plan_from
 from placement.graphs.formats.language.blocks import LanguageGraph
 from placement.graphs.formats.language.memory import CELL_PADDING
 from placement.graphs.formats.language.model import LLAMA_CPP
-from placement.graphs.formats.language.precision import FLOATS, PACKED_BYTES, WEIGHTS, weight_bytes
+from placement.graphs.formats.language.precision import FLOATS, USUAL_WEIGHTS, packing_of, weight_bytes
 from placement.graphs.support.errors import InfeasibleError
 from placement.graphs.support.text import format_bytes
 from placement.placers.budget import Budget, Placer
@@ -27,7 +28,7 @@ TRIALS_FOR_ADVICE = 300
 CLOSE, MUCH_SOONER = 0.01, 0.75
 
 
-def _graph(problem: Problem) -> LanguageGraph:
+def graph_of(problem: Problem) -> LanguageGraph:
     assert isinstance(problem.graph, LanguageGraph)
     return problem.graph
 
@@ -70,7 +71,7 @@ def within_runtime(placer: Placer, name: str) -> Placer:
         plan = plan_from(problem, search.devices(split))
         if violations := predict(problem, plan).violations:
             raise InfeasibleError(
-                f"the plan of {name} does not fit in {_graph(problem).serving.runtime}: "
+                f"the plan of {name} does not fit in {graph_of(problem).serving.runtime}: "
                 f"{'; '.join(violations)}. The method auto searches within its limits."
             )
         return plan
@@ -99,14 +100,26 @@ def token_figures(prediction: Prediction) -> dict[str, Any]:
     }
 
 
+def likely_range(problem: Problem, plan: Plan, prediction: Prediction) -> dict[str, list[float]]:
+    """A host that only looks up the embedding takes no time to speak of."""
+    likely = estimate_range(
+        problem.costs, set(device_numbers(problem, plan)[1:].tolist()), prediction.seconds
+    )
+    return {} if likely is None else {"predicted_range_seconds": list(likely)}
+
+
 def results(problem: Problem, plan: Plan) -> dict[str, Any]:
     """What a language model's plan records, beyond those of other models."""
-    serving = _graph(problem).serving
-    return token_figures(predict(problem, plan)) | {
-        "lower_bound_seconds": None,  # the usual one ignores memory, which is what decides here
-        "gap": None,
-        SETTINGS: {key: getattr(serving, key) for key in ("weights", "cache", "runtime", "phase")},
-    }
+    serving, prediction = graph_of(problem).serving, predict(problem, plan)
+    return (
+        token_figures(prediction)
+        | likely_range(problem, plan, prediction)
+        | {
+            "lower_bound_seconds": None,  # the usual one ignores memory, which is what decides here
+            "gap": None,
+            SETTINGS: {key: getattr(serving, key) for key in ("weights", "cache", "runtime", "phase")},
+        }
+    )
 
 
 def _needed_bytes(graph: LanguageGraph) -> tuple[int, int]:
@@ -118,12 +131,12 @@ def _room(problem: Problem) -> float:
 
 
 def _might_fit(problem: Problem) -> bool:
-    graph = _graph(problem)
+    graph = graph_of(problem)
     return sum(_needed_bytes(graph)) - graph.arrays.op_weight_bytes[0] <= _room(problem)
 
 
 def _fits(problem: Problem, **settings: Any) -> bool:
-    graph, cluster = _graph(problem).changed(**settings), problem.cluster
+    graph, cluster = graph_of(problem).changed(**settings), problem.cluster
     try:
         changed = Problem(graph, cluster, costs=serving_costs(graph, cluster), objective=problem.objective)
     except InfeasibleError:
@@ -132,7 +145,7 @@ def _fits(problem: Problem, **settings: Any) -> bool:
 
 
 def _changes_that_fit(problem: Problem) -> Iterator[str]:
-    graph = _graph(problem)
+    graph = graph_of(problem)
     model, serving = graph.model, graph.serving
 
     def fits_context(context: int) -> bool:
@@ -146,12 +159,14 @@ def _changes_that_fit(problem: Problem) -> Iterator[str]:
         smaller = [cache for cache in ("q8_0", "q4_0") if cache != serving.cache != "q4_0"]
         if cache := next((cache for cache in smaller if _fits(problem, cache=cache)), None):
             yield f"--cache {cache}"
-    for weights in WEIGHTS[serving.runtime]:
+    for weights in USUAL_WEIGHTS[serving.runtime]:
         # transformers computes, and so caches, in the precision of weights that are not packed.
         cache = (
             serving.cache if serving.runtime == LLAMA_CPP else weights if weights in FLOATS else model.dtype
         )
-        is_smaller = sum(weight_bytes(model, weights, serving.runtime).values()) < 0.99 * graph.weight_bytes
+        is_smaller = (
+            sum(weight_bytes(model, replace(serving, weights=weights)).values()) < 0.99 * graph.weight_bytes
+        )
         if is_smaller and _fits(problem, weights=weights, cache=cache):
             yield (
                 f"--weights {weights}"
@@ -162,7 +177,7 @@ def _changes_that_fit(problem: Problem) -> Iterator[str]:
 
 
 def _does_not_fit(problem: Problem, closest: Prediction) -> str:
-    graph, host = _graph(problem), problem.cluster.host_index
+    graph, host = graph_of(problem), problem.cluster.host_index
     weights, cache = map(format_bytes, _needed_bytes(graph))
     sentences = [
         f"the model does not fit: it has {weights} of weights and {cache} of cache at a context of "
@@ -174,6 +189,6 @@ def _does_not_fit(problem: Problem, closest: Prediction) -> str:
         sentences.append(f"It would fit with {changes}")
     else:
         sentences.append("No one change of context or precision is enough")
-    if graph.serving.weights not in PACKED_BYTES and (host < 0 or not problem.allowed[1:, host].any()):
+    if not packing_of(graph.model, graph.serving) and (host < 0 or not problem.allowed[1:, host].any()):
         sentences.append('A [[device]] with name = "CPU" would let the host hold the rest')
     return ". ".join(sentences) + "."

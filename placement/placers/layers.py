@@ -238,6 +238,7 @@ class LayerSearch:
         for own in (True, False):
             for gpu in self._by_speed:
                 wanted = waiting & allowed[:, gpu] & ((homes == gpu) == own)
+                wanted &= own or serving.takes_moved_ops(self._problem.cluster.devices[gpu])
                 if not own and wanted.any():
                     hops = 2 * t.latency[homes, gpu] + t.launch[gpu] + t.launch[homes]
                     wanted &= ~may_spill | (seconds[:, gpu] + hops * (homes == host) < seconds[:, host])

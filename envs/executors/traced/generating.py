@@ -2,6 +2,7 @@
 
 import contextvars
 import copy
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from typing import Any
@@ -24,6 +25,9 @@ def _moved(value: Any, device: torch.device) -> Any:
 
 
 def _move_inputs(device: torch.device, _module: Any, args: Any, kwargs: Any) -> Any:
+    for shared in (*args, *kwargs.values()):
+        if isinstance(shared, UserDict):  # Gemma's layers leave their keys in one for later layers
+            shared.update(_moved(dict(shared), device))
     return _moved((args, kwargs), device)
 
 

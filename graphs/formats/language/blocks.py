@@ -17,10 +17,13 @@ from placement.graphs.formats.language.model import (
     ATTENTION,
     DECODE,
     EMBEDDING,
+    EXPERTS,
     HEAD,
     LLAMA_CPP,
+    MICRO_BATCH,
     Block,
     LanguageModel,
+    LayerCache,
     Serving,
 )
 from placement.graphs.formats.language.precision import FLOATS, value_bytes, weight_bytes
@@ -35,10 +38,11 @@ class LanguageGraph(Graph):
         self.model, self.serving = model, serving
         in_llama_cpp = serving.runtime == LLAMA_CPP
         tokens = serving.batch * (1 if serving.phase == DECODE else serving.prompt)
-        self.passes = -(-tokens // memory.MICRO_BATCH) if in_llama_cpp else 1  # an op's kernels are one pass
+        self.passes = -(-tokens // MICRO_BATCH) if in_llama_cpp else 1  # an op's kernels are one pass
         self.tokens = tokens / self.passes
         self._dtype = "float16" if in_llama_cpp else FLOATS[serving.cache]
-        self._sizes = sizes = weight_bytes(model, serving.weights, serving.runtime)
+        self._sizes = sizes = weight_bytes(model, serving)
+        self.caches = memory.caches_of(model, serving)
         working = (memory.LlamaCppWorking if in_llama_cpp else memory.TransformersWorking)(model, serving)
         # (ops,) the working memory of a GPU that computes the op from weights on the host.
         self.borrowed_bytes = np.array(
@@ -70,10 +74,10 @@ class LanguageGraph(Graph):
     def describe(self, picked: np.ndarray) -> str:
         """Some of the ops in words, such as "layers 0-9, attention 10-31, head"."""
         blocks = [block for block, is_picked in zip(self.model.blocks, picked, strict=True) if is_picked]
-        counts = Counter(block.layer for block in blocks)
+        counts, whole = (Counter(block.layer for block in each) for each in (blocks, self.model.blocks))
         layers: dict[str, list[int]] = {}
         for block in blocks:
-            is_whole = block.layer is not None and counts[block.layer] == 2
+            is_whole = block.layer is not None and counts[block.layer] == whole[block.layer]
             listed = layers.setdefault("layers" if is_whole else block.kind.replace("_", "-"), [])
             if block.layer is not None and block.layer not in listed[-1:]:
                 listed.append(block.layer)
@@ -97,14 +101,14 @@ class LanguageGraph(Graph):
         elif self.serving.runtime != LLAMA_CPP and self.model.is_tied:
             group = "tied"
         kernels = tuple(self._kernels(block))
-        has_cache = block.kind == ATTENTION
+        cache = self.caches[block.layer or 0] if block.kind == ATTENTION else LayerCache()
         return Op(
             block.name,
             block.kind,
             (read,),
             made,
             block.weights,
-            state_bytes=memory.cache_bytes(self.model, self.serving, block.layer or 0) if has_cache else 0,
+            state_bytes=memory.cache_bytes(cache, self.serving),
             flops=sum(kernel.flops for kernel in kernels) * (1 if block.kind == HEAD else self.passes),
             host_only=block.kind == EMBEDDING and self.serving.runtime == LLAMA_CPP,
             group=group,
@@ -117,30 +121,38 @@ class LanguageGraph(Graph):
         yield work.elementwise(tokens * model.width, dtype)  # the lookup, or the residual sum
         for name in () if block.kind == EMBEDDING else block.weights:
             shape, nbytes = model.shapes[name], self._sizes[name]
-            if len(shape) == 3:
+            if len(shape) == 3 and block.kind == EXPERTS:
                 yield work.experts(tokens, shape[2], shape[1], dtype, nbytes, shape[0], model.active_experts)
-            elif len(shape) == 2:
-                yield work.matmul(tokens, shape[1], shape[0], dtype, nbytes)
+            elif len(shape) > 1 and not name.endswith("bias"):
+                yield work.matmul(tokens, shape[-1], math.prod(shape[:-1]), dtype, nbytes)
             elif name.endswith("norm.weight"):
                 yield work.norm(tokens, model.width, dtype)
-            if "ffn_down" in name and len(shape) > 1:  # the activation before it
+            if (
+                "ffn_down" in name and len(shape) > 1 and not name.endswith("bias")
+            ):  # the activation before it
                 active = model.active_experts if len(shape) == 3 else 1
                 yield work.elementwise(tokens * active * shape[-1], dtype, inputs=2)
         if block.kind == ATTENTION:
-            yield work.elementwise(
-                tokens * (model.heads + model.kv_heads) * model.key_width, dtype
-            )  # rotation
-            yield self._attention(memory.window_of(model, self.serving, block.layer or 0))
+            yield from self._mixing(self.caches[block.layer or 0])
 
-    def _attention(self, window: int | None) -> Kernel:
+    def _mixing(self, cache: LayerCache) -> Iterator[Kernel]:
+        """The work between tokens."""
         model, serving = self.model, self.serving
-        keys: float = min(serving.context, window or serving.context)
+        if state := cache.state + cache.wide_state:  # it is read and written once a pass
+            nbytes = 2 * serving.batch * memory.state_bytes(cache, serving)
+            yield Kernel("elementwise", 6.0 * state * self.tokens, nbytes, "float32")
+        if not cache.keys:
+            return
+        yield work.elementwise(
+            self.tokens * (model.heads * model.key_width + cache.keys), self._dtype
+        )  # rotation
+        keys: float = min(serving.context, cache.window or serving.context)
         if serving.phase != DECODE:  # the mean over a causal prompt
             reach = min(keys, serving.prompt)
             keys = reach * (1 - reach / serving.prompt / 2)
-        read = serving.batch * keys * memory.cache_bytes_per_token(model, serving)
+        read = serving.batch * keys * memory.token_bytes(cache, serving)
         queries = self.tokens / serving.batch
-        return work.attention(serving.batch, model.heads, queries, keys, model.key_width, self._dtype, read)
+        yield work.attention(serving.batch, model.heads, queries, keys, model.key_width, self._dtype, read)
 
 
 def _runs(numbers: list[int]) -> str:

@@ -1,12 +1,24 @@
-"""A config.json of transformers, read without that library: the weights' shapes follow from its family."""
+"""A config.json of transformers. The commonest families are read here, since it is slow to import."""
 
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from placement.graphs.formats.language.model import MAX_LAYERS, OUTPUT, TOKENS, LanguageModel, Shape
+from placement.graphs.formats.language.model import (
+    EMBEDDING,
+    HEAD,
+    MAX_LAYERS,
+    OUTPUT,
+    TOKENS,
+    VISION,
+    LanguageModel,
+    LayerCache,
+    Shape,
+)
 from placement.graphs.formats.language.precision import FLOATS, find_precision
-from placement.graphs.support.errors import InputError, some
+from placement.graphs.formats.language.quantisation import read_quantisation
+from placement.graphs.support.errors import InputError, not_installed
 
 _GEMMA = {"tie_word_embeddings": True, "head_dim": 256, "vocab_size": 256000, "max_position_embeddings": 8192}
 _GEMMA2 = _GEMMA | {"num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": 4096}
@@ -59,10 +71,32 @@ class _Config:
 
 def read_config(path: str, document: Mapping[str, Any]) -> LanguageModel:
     whole = _Config(document)
-    family = _family(whole)
+    family, text = whole.get("model_type", str), whole.get("text_config", dict)
+    for part in (document, text, whole.get("vision_config", dict)):
+        for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth"):
+            if type(layers := part.get(key)) is int and layers > MAX_LAYERS:
+                raise InputError(f"the model has {layers:,} layers, over the limit of {MAX_LAYERS:,}")
+    stated = (part.get(key) for part in (document, text) for key in ("dtype", "torch_dtype"))
+    dtype = find_precision(next(filter(None, stated), "f32"), (*FLOATS,), "config")
+    quantisation, file = read_quantisation(document, dtype), Path(path).absolute()
+    known: dict[str, Any] = {"name": file.parent.name if file.stem == "config" else file.stem, "origin": path}
+    known |= {"dtype": dtype, "precision": quantisation.precision, "packing": quantisation.packing}
+    # Only transformers knows which weights the names in a list of skipped modules stand for.
+    if family in DEFAULTS and set(quantisation.skipped) <= {"lm_head"}:
+        return _read_family(whole, family, quantisation.only_layers, known)
+    if find_spec("transformers") is None:
+        raise InputError(
+            f"this config, of the architecture {family!r}, is counted by transformers, and "
+            + not_installed("transformers", "transformers")
+        )
+    from placement.graphs.formats.language.meta_model import count_modules
+
+    return count_modules({**document, "model_type": family}, quantisation, **known)
+
+
+def _read_family(whole: _Config, family: str, only_layers: bool, known: dict[str, Any]) -> LanguageModel:
     config = _text_config(whole, family)
-    if (layers := config.count("num_hidden_layers")) > MAX_LAYERS:
-        raise InputError(f"the model has {layers:,} layers, over the limit of {MAX_LAYERS:,}")
+    layers = config.count("num_hidden_layers")
     width, heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
     head_width = config.count("head_dim", width // heads)
@@ -70,7 +104,7 @@ def read_config(path: str, document: Mapping[str, Any]) -> LanguageModel:
 
     shapes = _outside_layers(config, family, width, context)
     if family == "gemma3":
-        shapes["vision"] = (_vision_values(_Config(whole.get("vision_config", dict)), width),)
+        shapes |= _vision(_Config(whole.get("vision_config", dict)), width)
     for layer in range(layers):
         if family == "gpt2":
             parts = _gpt2_layer(width, config.count("n_inner", 4 * width))
@@ -79,34 +113,36 @@ def read_config(path: str, document: Mapping[str, Any]) -> LanguageModel:
             parts |= _feed_forward(config, family, width, layer)
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in parts.items()}
 
-    dtype = find_precision(
-        document.get("dtype") or document.get("torch_dtype") or "f32", (*FLOATS,), "config"
-    )
-    file = Path(path).absolute()
+    matrices = {name for name, shape in shapes.items() if name.startswith("blk.") and len(shape) > 1}
+    packable = {name for name in matrices if not name.endswith("ffn_gate_inp.weight")}
+    keys = kv_heads * head_width
     return LanguageModel(
-        name=file.parent.name if file.stem == "config" else file.stem,
-        origin=path,
         family=family,
         shapes=shapes,
-        windows=_windows(config, family, layers),
+        caches=tuple(LayerCache(keys, keys, window) for window in _windows(config, family, layers)),
         heads=heads,
-        kv_heads=kv_heads,
         key_width=head_width,
         value_width=head_width,
         active_experts=config.count("num_experts_per_tok") if family.endswith(("moe", "mixtral")) else 1,
         trained_context=context,
-        dtype=dtype,
-        precision=_precision(whole.get("quantization_config", dict), dtype),
+        packable=frozenset(packable if only_layers else packable | {f"{VISION}.linear"}),
+        modules=_modules(family, layers),
+        **known,
     )
 
 
-def _family(whole: _Config) -> str:
-    if (family := whole.get("model_type", str)) not in DEFAULTS:
-        raise InputError(
-            f"the memory of the architecture {family!r} cannot be counted from its config; those known are "
-            f"{some(DEFAULTS, 20)}. Any PyTorch module can be traced instead, as file.py:function"
-        )
-    return family
+def _modules(family: str, layers: int) -> dict[str, tuple[str, ...]]:
+    if family == "gpt2":
+        body, stack, first, norm = "transformer", "h", ["wte", "wpe", "drop"], "ln_f"
+    else:
+        body = "model.language_model" if family == "gemma3" else "model"
+        stack, first, norm = "layers", ["embed_tokens", "rotary_emb"], "norm"
+    vision = ("model.vision_tower", "model.multi_modal_projector") if family == "gemma3" else ()
+    return {
+        EMBEDDING: (*(f"{body}.{name}" for name in first), *vision),
+        **{f"layer.{layer}.attention": (f"{body}.{stack}.{layer}",) for layer in range(layers)},
+        HEAD: (f"{body}.{norm}", "lm_head"),
+    }
 
 
 def _text_config(whole: _Config, family: str) -> _Config:
@@ -199,21 +235,10 @@ def _windows(config: _Config, family: str, layers: int) -> tuple[int | None, ...
     return tuple(window if sliding else None for sliding in slides)
 
 
-def _vision_values(config: _Config, text_width: int) -> int:
+def _vision(config: _Config, text_width: int) -> dict[str, Shape]:
     """Gemma 3's image encoder and its projection."""
     width, inner = config.count("hidden_size", 768), config.count("intermediate_size", 3072)
     patch, image = config.count("patch_size", 16), config.count("image_size", 224)
-    layer = 4 * width * width + 2 * width * inner + 9 * width + inner
     layers = config.count("num_hidden_layers", 12) + (config.values.get("vision_use_head") is not False)
-    return layers * layer + width * (3 * patch**2 + (image // patch) ** 2 + text_width + 4)
-
-
-def _precision(quantisation: Mapping[str, Any], dtype: str) -> str | None:
-    if not quantisation:
-        return dtype
-    method = quantisation.get("quant_method", "bitsandbytes")
-    if method == "bitsandbytes":
-        return next((f"int{bits}" for bits in (4, 8) if quantisation.get(f"load_in_{bits}bit")), None)
-    if method in ("gptq", "awq") and quantisation.get("bits") in (4, 8):
-        return f"int{quantisation['bits']}"
-    return "int8" if method in ("fp8", "fbgemm_fp8") else None
+    rest = layers * (9 * width + inner) + width * (3 * patch**2 + (image // patch) ** 2 + text_width + 4)
+    return {f"{VISION}.linear": (layers * width * (4 * width + 2 * inner),), VISION: (rest,)}

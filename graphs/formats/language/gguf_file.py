@@ -1,21 +1,25 @@
 """A GGUF file of llama.cpp, in one piece or in shards. Only the headers are read."""
 
-import re
 import struct
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gguf
 
-from placement.graphs.formats.language.model import MAX_LAYERS, TOKENS, LanguageModel
+from placement.graphs.formats.language import llama_cpp
+from placement.graphs.formats.language.gguf_caches import (
+    COUNTED,
+    CacheLayout,
+    Keys,
+    ask_llama_cpp,
+    count_from_header,
+)
+from placement.graphs.formats.language.gguf_names import SHARD, first_shard, shard_names
+from placement.graphs.formats.language.model import MAX_LAYERS, TOKENS, LanguageModel, Shape
 from placement.graphs.support.errors import InputError, some
 from placement.graphs.support.files import naming
-
-ARCHITECTURES = ("llama", "qwen2", "qwen2moe", "qwen3", "qwen3moe", "gemma", "gemma2", "gemma3", "gpt2")
-# llama.cpp shortens the cache only in these: the layers in each period but the last, and the default window.
-SLIDING = {"gemma2": (2, 4096), "gemma3": (6, 0)}
-SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 
 
 class _Header(gguf.GGUFReader):
@@ -53,26 +57,6 @@ def _value(header: gguf.GGUFReader, key: str) -> Any:
         raise InputError(f"the GGUF file is damaged: {key!r} is not text") from None
 
 
-def _count(header: gguf.GGUFReader, architecture: str, key: str, default: int | None = None) -> int:
-    value = _value(header, f"{architecture}.{key}")
-    if isinstance(value, list) and len(set(value)) == 1:
-        value = value[0]
-    if not value and default is not None:
-        return default
-    if type(value) is not int or value < 1:
-        raise InputError(f"{architecture}.{key} must be one whole number of 1 or more, not {value!r}")
-    return value
-
-
-def _windows(header: gguf.GGUFReader, architecture: str, layers: int) -> tuple[int | None, ...]:
-    if architecture not in SLIDING:
-        return (None,) * layers
-    period, window = SLIDING[architecture]
-    period = _count(header, architecture, "attention.sliding_window_pattern", period)
-    window = _count(header, architecture, "attention.sliding_window", window)
-    return tuple(window if window and (layer + 1) % period else None for layer in range(layers))
-
-
 def _shards(path: Path) -> list[gguf.GGUFReader]:
     """All of them, whichever one is named."""
     named = _open(path)
@@ -80,46 +64,62 @@ def _shards(path: Path) -> list[gguf.GGUFReader]:
         return [named]
     if not (match := SHARD.fullmatch(path.name)) or int(match[2]) != count:
         raise InputError(f"this is one of {count} shards, and its name must end as -00001-of-{count:05}.gguf")
-    paths = [path.with_name(f"{match[1]}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1)]
+    paths = list(map(Path, shard_names(str(path))))
     if missing := [shard.name for shard in paths if not shard.exists()]:
         raise InputError(f"the shards {some(missing)} are missing")
     return [named if shard == path else _open(shard) for shard in paths]
 
 
-def first_shard(path: str) -> str:
-    """The file that llama.cpp must be given."""
-    match = SHARD.fullmatch(path)
-    return f"{match[1]}-00001-of-{match[2]}.gguf" if match else path
+def _layout(
+    path: str, keys: Keys, shapes: Mapping[str, Shape], layers: int
+) -> tuple[CacheLayout, tuple[str, ...]]:
+    """With notes for the user."""
+    notes, advice = [], llama_cpp.INSTALL
+    if llama_cpp.is_installed():
+        try:
+            return ask_llama_cpp(first_shard(path), layers), ()
+        except llama_cpp.LlamaCppError as error:
+            advice = f"the one on PATH fails on it ({error})"
+            notes.append(f"the llama.cpp on PATH cannot load this file ({error}); its header was counted")
+    if keys.architecture not in COUNTED:
+        raise InputError(
+            f"the cache of the architecture {keys.architecture!r} is counted by llama.cpp; {advice}"
+        )
+    return count_from_header(keys, shapes, layers), tuple(notes)
+
+
+def _has_values(tensor: gguf.ReaderTensor) -> bool:
+    data = tensor.data.reshape(-1)
+    return bool(data[len(data) // 2 :][:4096].any())
 
 
 def read_gguf(path: str) -> LanguageModel:
     shards = _shards(Path(path))
-    architecture = _value(shards[0], "general.architecture")
-    if architecture not in ARCHITECTURES:
-        raise InputError(
-            f"the memory of the architecture {architecture!r} cannot be counted; "
-            f"those known are {some(ARCHITECTURES, 20)}"
-        )
-    count = partial(_count, shards[0], architecture)
+    keys = Keys(str(_value(shards[0], "general.architecture")), partial(_value, shards[0]))
     tensors = {tensor.name: tensor for shard in shards for tensor in shard.tensors}
     if TOKENS not in tensors or len(tensors[TOKENS].shape) != 2:
         raise InputError(f"the file has no matrix {TOKENS!r}; it may hold only a vocabulary or an adapter")
-    if (layers := count("block_count")) > MAX_LAYERS:
+    if (layers := keys.count("block_count")) > MAX_LAYERS:
         raise InputError(f"the model has {layers:,} layers, over the limit of {MAX_LAYERS:,}")
-    windows = _windows(shards[0], architecture, layers)
-    heads = count("attention.head_count")
-    head_width = count("embedding_length") // heads
+    shapes = {name: tuple(reversed(tensor.shape.tolist())) for name, tensor in tensors.items()}
+    layout, notes = _layout(path, keys, shapes, layers)
+    loaded = [name for name in tensors if name not in layout.unused]
+    heads = keys.count("attention.head_count", 1)
+    head_width = keys.count("embedding_length") // heads
     return LanguageModel(
         name=match[1] if (match := SHARD.fullmatch(Path(path).name)) else Path(path).stem,
         origin=path,
-        family=architecture,
-        shapes={name: tuple(reversed(tensor.shape.tolist())) for name, tensor in tensors.items()},
-        windows=windows,
+        family=keys.architecture,
+        shapes={name: shapes[name] for name in loaded},
+        caches=layout.caches,
         heads=heads,
-        kv_heads=count("attention.head_count_kv", heads),
-        key_width=count("attention.key_length", head_width),
-        value_width=count("attention.value_length", head_width),
-        active_experts=count("expert_used_count", 1),
-        trained_context=count("context_length"),
-        stored={name: int(tensor.n_bytes) for name, tensor in tensors.items()},
+        key_width=keys.count("attention.key_length", head_width),
+        value_width=keys.count("attention.value_length", head_width),
+        active_experts=keys.count("expert_used_count", 1),
+        trained_context=keys.count("context_length"),
+        stored={name: int(tensors[name].n_bytes) for name in loaded},
+        has_weights=_has_values(max(reversed(tensors.values()), key=lambda tensor: tensor.n_bytes)),
+        is_loadable=llama_cpp.is_installed() and not notes,
+        logit_rows=layout.logit_rows,
+        notes=notes,
     )

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from placement.graphs import work
-from placement.graphs.formats.language.memory import layer_working_bytes
-from placement.graphs.formats.language.model import DECODE, HEAD, TRANSFORMERS, Serving
+from placement.graphs.formats.language.memory import cache_bytes, layer_working_bytes
+from placement.graphs.formats.language.model import DECODE, HEAD, TRANSFORMERS, LayerCache, Serving
 from placement.graphs.graph import Graph, Source
 from placement.graphs.ops import Kernel, Op, Tensor
 from placement.graphs.support.errors import InputError
@@ -39,10 +39,6 @@ class ModelParts:
     def __init__(self, model: Any) -> None:
         self.model, self.config = model, model.config.get_text_config(decoder=True)
         kind = model.config.model_type
-        if not getattr(self.config, "num_attention_heads", None) or getattr(
-            self.config, "kv_lora_rank", None
-        ):
-            raise InputError(f"the cache of the architecture {kind!r} cannot be counted")
         if getattr(model, "is_quantized", False) or any(hasattr(x, "_hf_hook") for x in model.modules()):
             raise InputError("a quantised or dispatched model cannot be moved; export a device map for it")
         if any(tensor.is_meta for tensor in model.parameters()):
@@ -50,6 +46,7 @@ class ModelParts:
         self.parts = {part.path: part for part in self._find(model, ROOT, ROOT)} | {ROOT: Part(ROOT)}
         if len(self.parts) == 1:
             raise InputError(f"the model, of the architecture {kind!r}, has no list of layers to split")
+        self._heads = getattr(self.config, "num_attention_heads", None) or 1
 
     def _find(self, module: torch.nn.Module, path: str, outer: str) -> Iterator[Part]:
         children = {f"{path}.{name}".lstrip("."): child for name, child in module.named_children()}
@@ -86,7 +83,15 @@ class ModelParts:
 
     def graph(self, context: int, prompt: int, batch: int) -> Graph:
         """One decoding step, with an encoder's work shared out over the context."""
-        serving = Serving(context, prompt, batch, None, "", TRANSFORMERS, DECODE)
+        serving = Serving(
+            context,
+            prompt,
+            batch,
+            None,
+            "f32" if self.model.dtype.itemsize > 2 else "f16",
+            TRANSFORMERS,
+            DECODE,
+        )
         first_names = {id(tensor): name for name, tensor in reversed(self.tensors.items())}
         held: dict[str, dict[str, str]] = {path: {} for path in self.parts}
         for name, tensor in self.tensors.items():
@@ -130,16 +135,28 @@ class ModelParts:
         return int(getattr(self.config, "max_source_positions", None) or serving.prompt)
 
     @cached_property
-    def _head_width(self) -> int:
+    def _caches(self) -> list[LayerCache]:
         config = self.config
-        return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+        if not self.model.config.is_encoder_decoder:
+            from placement.graphs.formats.language.meta_model import layer_caches
+
+            return layer_caches(self.model.config)
+        width = getattr(config, "head_dim", None) or config.hidden_size // self._heads
+        keys = width * (getattr(config, "num_key_value_heads", None) or self._heads)
+        return [LayerCache(keys, keys)] * len(self.parts)
+
+    def _cache(self, part: Part) -> LayerCache:
+        layer = int(part.path.rpartition(".")[2]) if part.is_layer and not part.encodes else len(self._caches)
+        return self._caches[layer] if layer < len(self._caches) else LayerCache()
 
     def _cache_bytes(self, part: Part, serving: Serving) -> int:
-        if not part.is_layer or part.encodes:
-            return 0
-        heads = getattr(self.config, "num_key_value_heads", None) or self.config.num_attention_heads
         tokens = serving.context + self.model.config.is_encoder_decoder * self._source_tokens(serving)
-        return int(2 * serving.batch * tokens * heads * self._head_width * self.model.dtype.itemsize)
+        return cache_bytes(self._cache(part), replace(serving, context=tokens))
+
+    def _query_width(self, part: Part) -> int:
+        """About that of all heads, to which attention repeats the keys."""
+        keys = self._cache(part).keys
+        return max(keys, self.config.hidden_size) if keys else 0
 
     def _working_bytes(self, part: Part, serving: Serving, matrices: list[torch.Tensor]) -> int:
         config, inside = self.config, 0
@@ -153,8 +170,8 @@ class ModelParts:
             has_scores = config._attn_implementation == "eager" or hasattr(
                 config, "relative_attention_num_buckets"
             )
-            inside += serving.prompt * (3 * config.num_attention_heads if has_scores else not part.encodes)
-        copied = 0 if part.encodes else 2 * config.num_attention_heads * self._head_width * part.is_layer
+            inside += serving.prompt * (3 * self._heads if has_scores else not part.encodes)
+        copied = 2 * self._query_width(part)
         logits = 0 if part.path else 32 * serving.batch * config.vocab_size
         return logits + layer_working_bytes(
             serving, config.hidden_size, inside, copied, self.model.dtype.itemsize
@@ -169,8 +186,8 @@ class ModelParts:
             outputs = matrix.shape[0]
             yield work.matmul(rows, matrix.numel() / outputs, outputs, dtype, matrix.nbytes * share)
         if cache := self._cache_bytes(part, serving):
-            heads = self.config.num_attention_heads
-            yield work.attention(serving.batch, heads, 1, serving.context, self._head_width, dtype, cache)
+            width = self._query_width(part) / self._heads
+            yield work.attention(serving.batch, self._heads, 1, serving.context, width, dtype, cache)
 
 
 def _tied_groups(held: Mapping[str, Mapping[str, str]]) -> dict[str, str]:

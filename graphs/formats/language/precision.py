@@ -2,35 +2,34 @@
 
 import math
 
-from placement.graphs.formats.language.model import LLAMA_CPP, OUTPUT, TOKENS, TRANSFORMERS, LanguageModel
+from placement.graphs.formats.language.mixes import MIXES, matrix_type
+from placement.graphs.formats.language.model import (
+    LLAMA_CPP,
+    TRANSFORMERS,
+    VISION,
+    LanguageModel,
+    Packing,
+    Serving,
+)
 from placement.graphs.support.errors import InputError, unknown
 
 FLOATS = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
-# As in bitsandbytes, whose 4 bits have a float32 scale for every 64 values. GPTQ and AWQ are close.
-PACKED_BYTES = {"int8": 1.0, "int4": 0.5625}
-# llama.cpp's mixes: the type of most matrices, and that of the values and the feed-forward output.
-MIXES = {
-    "q8_0": ("q8_0", "q8_0"),
-    "q6_k": ("q6_k", "q6_k"),
-    "q5_k_m": ("q5_k", "q6_k"),
-    "q4_k_m": ("q4_k", "q6_k"),
-    "q4_0": ("q4_0", "q4_0"),
-    "q3_k_m": ("q3_k", "q4_k"),
-    "q2_k": ("q2_k", "q3_k"),
+PACKINGS = {
+    "int8": Packing(1.0),
+    "fp8": Packing(1 + 4 / 128**2, experts=True, capability=8.9),
+    "int4": Packing(0.5 + 4 / 64),  # bitsandbytes has a float32 scale for every 64 values
+    "mxfp4": Packing(0.5 + 1 / 32, linear=False, experts=True, capability=7.5),
 }
-# What llama.cpp takes for a matrix whose rows are no multiple of 256.
-FALLBACKS = {"q6_k": "q8_0", "q5_k": "q5_1", "q4_k": "q5_0", "q3_k": "q4_0", "q2_k": "q4_0"}
-WEIGHTS = {LLAMA_CPP: (*FLOATS, *MIXES), TRANSFORMERS: (*FLOATS, *PACKED_BYTES)}  # the largest first
-CACHES = (*FLOATS, "q8_0", "q4_0")
+WEIGHTS = {LLAMA_CPP: (*FLOATS, *MIXES), TRANSFORMERS: (*FLOATS, *PACKINGS)}
+# Those to suggest when a model does not fit, the largest first.
+USUAL_WEIGHTS = {
+    LLAMA_CPP: (*FLOATS, "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "q3_k_m", "q2_k"),
+    TRANSFORMERS: (*FLOATS, "int8", "int4"),
+}
+CACHES = (*FLOATS, "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 SPELLINGS = {long: short for short, long in FLOATS.items()} | {"fp32": "f32", "fp16": "f16", "half": "f16"}
-SPELLINGS |= {
-    "8bit": "int8",
-    "fp8": "int8",
-    "4bit": "int4",
-    "nf4": "int4",
-    "q4_k": "q4_k_m",
-    "q5_k": "q5_k_m",
-}
+SPELLINGS |= {"8bit": "int8", "4bit": "int4", "nf4": "int4", "mxfp4_moe": "mxfp4"}
+SPELLINGS |= {f"q{bits}_k": f"q{bits}_k_m" for bits in (3, 4, 5)}
 
 
 def find_precision(text: str, known: tuple[str, ...], of: str) -> str:
@@ -50,37 +49,33 @@ def value_bytes(kind: str) -> float:
     return nbytes / values
 
 
-def weight_bytes(model: LanguageModel, precision: str | None, runtime: str) -> dict[str, int]:
-    if precision is None:
+def packing_of(model: LanguageModel, serving: Serving) -> Packing | None:
+    """How transformers holds the weights, if they are quantised."""
+    if serving.runtime != TRANSFORMERS or serving.weights not in PACKINGS:
+        return None
+    own = model.packing if serving.weights == model.precision else None
+    return own or PACKINGS[serving.weights]
+
+
+def weight_bytes(model: LanguageModel, serving: Serving) -> dict[str, int]:
+    if (precision := serving.weights) is None:
         return dict(model.stored or {})
-    size = _in_llama_cpp if runtime == LLAMA_CPP else _in_transformers
-    return {
-        name: math.ceil(math.prod(shape) * size(model, name, precision))
-        for name, shape in model.shapes.items()
-    }
+    packing = packing_of(model, serving)
 
+    def size(name: str) -> float:
+        if serving.runtime == LLAMA_CPP:
+            return _in_llama_cpp(model, name, precision)
+        if packing is None:
+            return value_bytes(precision)
+        is_packed = packing.experts if len(model.shapes[name]) == 3 else packing.linear
+        return packing.value_bytes if is_packed and name in model.packable else value_bytes(model.dtype)
 
-def _in_transformers(model: LanguageModel, name: str, precision: str) -> float:
-    if precision in FLOATS:
-        return value_bytes(precision)
-    is_packed = name.startswith("blk.") and len(model.shapes[name]) > 1 and "gate_inp" not in name
-    return PACKED_BYTES[precision] if is_packed else value_bytes(model.dtype)
+    return {name: math.ceil(math.prod(shape) * size(name)) for name, shape in model.shapes.items()}
 
 
 def _in_llama_cpp(model: LanguageModel, name: str, precision: str) -> float:
-    if name == "vision":  # llama.cpp loads it from another file, and only when asked
+    if name.startswith(VISION):  # llama.cpp loads it from another file, and only when asked
         return 0
-    if len(shape := model.shapes[name]) == 1 or "gate_inp" in name or name.startswith("position"):
+    if len(model.shapes[name]) == 1 or "gate_inp" in name or name.startswith("position"):
         return 4
-    if precision in FLOATS:
-        return value_bytes(precision)
-    kind, finer = MIXES[precision]
-    if name == (TOKENS if model.is_tied else OUTPUT):
-        kind = "q8_0" if kind == "q8_0" else "q6_k"
-    elif finer != "q6_k" and any(part in name for part in ("attn_v", "attn_output", "ffn_down")):
-        kind = finer
-    elif any(part in name for part in ("attn_v", "ffn_down")):
-        layer, layers = int(name.split(".")[1]), len(model.windows)
-        if not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2:
-            kind = finer
-    return value_bytes(FALLBACKS.get(kind, kind) if shape[-1] % 256 else kind)
+    return value_bytes(precision if precision in FLOATS else matrix_type(model, name, precision))

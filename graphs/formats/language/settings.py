@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from placement.graphs.formats.dims import Dims
 from placement.graphs.formats.language.blocks import LanguageGraph
+from placement.graphs.formats.language.mixes import MIXES
 from placement.graphs.formats.language.model import (
     DECODE,
     EXPERTS,
@@ -18,8 +19,6 @@ from placement.graphs.formats.language.model import (
 from placement.graphs.formats.language.precision import (
     CACHES,
     FLOATS,
-    MIXES,
-    PACKED_BYTES,
     WEIGHTS,
     find_precision,
     value_bytes,
@@ -76,14 +75,23 @@ def language_graph(
         raise InputError(f"llama.cpp takes a batch of at most {MAX_SEQUENCES} sequences, not {batch}")
     serving = Serving(context, prompt, batch, weights, _cache(model, weights, cache, runtime), runtime, phase)
 
-    notes = []
+    notes = list(model.notes)
     if context > model.trained_context:
         if model.family == "gpt2":
             raise InputError(
                 f"the model has only {model.trained_context} positions, for a context of {context}"
             )
+        if runtime == LLAMA_CPP and (
+            "context" in dims or "context" not in default_dims
+        ):  # a saved plan opens
+            raise InputError(
+                f"llama-server cuts a context of {context} to the {model.trained_context} tokens that the "
+                "model declares; give a context and a prompt of at most that"
+            )
         notes.append(f"the context is longer than the {model.trained_context} tokens that the model declares")
-    if weights in MIXES:
+    if runtime == TRANSFORMERS and weights == "mxfp4":
+        notes.append("transformers needs triton and kernels installed, or it unpacks mxfp4 weights to bf16")
+    if runtime == LLAMA_CPP and weights in MIXES:
         notes.append(f"sizes in {weights} are estimated from the config; the .gguf file gives exact ones")
     return LanguageGraph(model, serving, tuple(notes))
 
@@ -96,13 +104,16 @@ def _weights(model: LanguageModel, asked: str | None) -> str | None:
     if asked is not None:
         return find_precision(asked, WEIGHTS[TRANSFORMERS] + WEIGHTS[LLAMA_CPP], "weights")
     if model.precision is None:
-        raise InputError("the size of its 'quantization_config' is not known; give the nearest --weights")
+        raise InputError(
+            "it is quantised for MLX, or by a method whose size is not known; plan its GGUF file or the "
+            "unquantised model, or give the nearest --weights"
+        )
     return model.precision
 
 
 def _default_runtime(model: LanguageModel, weights: str | None, cache: str | None) -> str:
     """Only llama.cpp has GGML's types, and only it computes experts on the CPU."""
-    if weights in PACKED_BYTES:
+    if weights is not None and weights not in WEIGHTS[LLAMA_CPP]:
         return TRANSFORMERS
     has_experts = any(block.kind == EXPERTS for block in model.blocks)
     return LLAMA_CPP if weights not in FLOATS or cache not in (None, *FLOATS) or has_experts else TRANSFORMERS

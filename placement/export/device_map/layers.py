@@ -7,22 +7,7 @@ from placement.envs.problem.plan import Plan
 from placement.export.device_map.files import MAP, accelerate_names, write_map
 from placement.export.folder import MANIFEST
 from placement.graphs.formats.language.blocks import LanguageGraph
-from placement.graphs.formats.language.model import ATTENTION, EMBEDDING, HEAD, Block
 from placement.graphs.support.files import PathLike
-
-
-def _modules(family: str, block: Block) -> list[str]:
-    if family == "gpt2":
-        body, layers, first, norm = "transformer", "h", ["wte", "wpe", "drop"], "ln_f"
-    else:
-        body = "model.language_model" if family == "gemma3" else "model"
-        layers, first, norm = "layers", ["embed_tokens", "rotary_emb"], "norm"
-    if block.kind == EMBEDDING:
-        vision = ["model.vision_tower", "model.multi_modal_projector"] if family == "gemma3" else []
-        return [f"{body}.{name}" for name in first] + vision
-    if block.kind == HEAD:
-        return [f"{body}.{norm}", "lm_head"]
-    return [f"{body}.{layers}.{block.layer}"] if block.kind == ATTENTION else []
 
 
 def export_layer_map(
@@ -34,7 +19,7 @@ def export_layer_map(
     device_map = {
         module: targets[placed[block.name]]
         for block in model.blocks
-        for module in _modules(model.family, block)
+        for module in model.modules.get(block.name, ())
     }
     if len(targets) == 1:
         device_map = dict.fromkeys([""], *targets.values())

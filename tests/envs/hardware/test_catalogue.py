@@ -31,6 +31,14 @@ def problem_on(cluster):
         ("NVIDIA H100 80GB HBM3", "H100-SXM"),
         ("Tesla T4", "T4"),
         ("tpu-V5E", "TPU v5e"),
+        ("RTX 4090 24GB", "RTX 4090"),
+        ("4070 ti super (16 GB)", "RTX 4070 Ti Super"),
+        ("Tesla T4 16G", "T4"),
+        ("Tesla V100-SXM2-32GB", "V100-SXM-32GB"),
+        ("AMD Radeon RX 7900 XTX (RADV NAVI31)", "RX 7900 XTX"),
+        ("Intel(R) Arc(TM) B580 Graphics", "Arc B580"),
+        ("NVIDIA RTX 6000 Ada Generation", "RTX 6000 Ada"),
+        ("m4 max (32-core)", "Apple M4 Max 32-core"),
     ],
 )
 def test_names_in_any_spelling(typed, name):
@@ -43,6 +51,15 @@ def test_names_in_any_spelling(typed, name):
 def test_an_unknown_or_ambiguous_name_suggests_the_nearest(typed, hint):
     with pytest.raises(pl.InputError, match=f"device 'gpu': unknown model.*did you mean {hint}"):
         pl.Device("gpu", model=typed)
+
+
+def test_a_size_in_a_name_is_one_that_the_device_is_sold_in():
+    sizes = [
+        pl.Device("gpu", model=x).memory / 2**30 for x in ("RTX 4060 Ti", "RTX 4060 Ti 16GB", "M2 Max 96 GB")
+    ]
+    assert sizes == [8, 16, 96]
+    with pytest.raises(pl.InputError, match='write model = "RTX 4090" and memory = "48 GiB"'):
+        pl.Device("gpu", model="RTX 4090 48GB")
 
 
 def test_every_entry_is_whole_and_has_names_of_its_own():
@@ -62,10 +79,19 @@ def test_given_keys_win():
         '[[device]]\nname = "b"\nmodel = "L4"\nmemory = "1 MB"\nlaunch = 0\n'
         '[[device]]\nname = "c"\nmodel = "L4"\nreserve = 0\n'
     ).devices
-    assert (plain.memory, plain.reserve, plain.flop_rate_f16) == (23034 * 2**20, 2**29, 121e12)
-    assert (small.memory, small.reserve, small.launch) == (1e6, 0, 0)
+    assert (plain.memory, plain.reserve, plain.flop_rate_f16) == (23034 * 2**20, 1600 * 2**20, 121e12)
+    assert (small.memory, small.reserve, small.launch) == (1e6, 1e6 // 6, 0)
     assert (bare.memory, bare.reserve) == (plain.memory, 0)
     assert pl.Device("real", backend="torch", model="L4").launch is None  # it is measured
+
+
+def test_a_gpu_keeps_a_margin_and_a_saved_one_keeps_what_it_had():
+    card = pl.Device("gpu", model="RTX 4090")
+    assert card.memory - card.reserve <= (23999 - 1024) * 2**20  # what llama.cpp uses of an idle one
+    assert pl.Device("gpu", backend="torch", target="cuda:0", memory=24e9).reserve == card.reserve
+    assert pl.Device("cpu", backend="torch", target="cpu", memory=24e9).reserve == 0
+    bare = pl.Cluster([pl.Device("gpu", model="RTX 4090", memory=2e9, reserve=0)])
+    assert cluster_from_tables(cluster_to_tables(bare)) == bare
 
 
 def test_links_follow_from_the_devices_and_survive_saving():

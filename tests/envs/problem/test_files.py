@@ -47,11 +47,39 @@ def test_other_ways_to_save_a_file(tmp_path, how):
         ("25 µs", "seconds", 25e-6),
         ("25US", "seconds", 25e-6),
         ("7.6 gb / s", "bandwidth", 7.6e9),
+        ("24G", "bytes", 24e9),
+        ("24Gi", "bytes", 24 * 2**30),
+        ("24,576 MiB", "bytes", 24 * 2**30),
+        ("24 576 MiB", "bytes", 24 * 2**30),
+        ("1,000,000 B", "bytes", 1e6),
+        ("1,008.5 GB/s", "bandwidth", 1008.5e9),
+        ("10 Gbps", "bandwidth", 1.25e9),
+        ("10 GBps", "bandwidth", 10e9),
+        ("16GB/sec", "bandwidth", 16e9),
+        ("16 GB per second", "bandwidth", 16e9),
+        ("25 usec", "seconds", 25e-6),
+        ("2 milliseconds", "seconds", 2e-3),
         ("10 tflop/s", "flop_rate", 1e13),
     ],
 )
 def test_units(text, kind, value):
     assert parse_quantity(text, kind, "key") == pytest.approx(value)
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ('[link]\nbandwidth = "10 gb/s"', 'write "10 GB/s" or "10 Gbit/s"'),
+        ('[link]\nbandwidth = "16 Gb/sec"', 'write "16 GB/s" or "16 Gbit/s"'),
+        ('memory = "1,500 GB"', 'write "1.500 GB" or "1500 GB"'),
+        ('memory = "7,5 GB"', 'write "7.5 GB"$'),
+        ("memory = 24 GB", 'memory = "24 GB"'),
+        ("model = RTX 4090  # mine", 'model = "RTX 4090"'),
+    ],
+)
+def test_what_is_ambiguous_is_shown_how_to_write_it(tmp_path, line, advice):
+    with pytest.raises(pl.InputError, match=advice):
+        cluster_of(tmp_path, f'[[device]]\nname = "A"\n{line}\n')
 
 
 def test_device_names_ignore_case_and_spacing():

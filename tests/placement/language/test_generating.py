@@ -18,7 +18,7 @@ def two_devices(model, share, targets=("cpu", "cpu"), cores=((), ())):
     memory = share * sum(tensor.nbytes for tensor in model.parameters())
     described = zip("AB", targets, cores, strict=True)
     return pl.Cluster(
-        [pl.Device(x, backend="torch", target=t, cores=c, memory=memory) for x, t, c in described]
+        [pl.Device(x, backend="torch", target=t, cores=c, memory=memory, reserve=0) for x, t, c in described]
     )
 
 
@@ -43,7 +43,7 @@ def small_whisper():
     return transformers.WhisperForConditionalGeneration(config), torch.randn(1, 8, 20)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "whisper", "t5"])
+@pytest.mark.parametrize("family", ["gemma2", "gemma4_text", "whisper", "t5"])
 def test_layers_and_their_caches_sit_on_the_planned_gpus(family, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     torch.manual_seed(0)
@@ -65,8 +65,25 @@ def test_layers_and_their_caches_sit_on_the_planned_gpus(family, tmp_path, monke
     cache = getattr(made["past_key_values"], "self_attention_cache", made["past_key_values"])
     planned = ["AB".index(placed.plan.devices[op.name]) for op in placed.graph.ops if op.state_bytes]
     assert set(placed.plan.devices.values()) == {"A", "B"}
-    assert family == "whisper" or [device_of(layer.keys).index for layer in cache.layers] == planned
+    assert (
+        family == "whisper"
+        or [device_of(layer.keys).index for layer in cache.layers[: len(planned)]] == planned
+    )
     assert {device_of(tensor).type for tensor in model.parameters()} == {"cpu"}  # the user's is left alone
+
+
+def test_a_recurrent_layer_keeps_a_state_that_does_not_grow(tmp_path):
+    model, ids = build(write_config(tmp_path, "qwen3_5_text")), torch_models.IDS
+    short, long = (
+        pl.place_model(model, cluster=two_devices(model, 9), dims={"context": x}) for x in (16, 32)
+    )
+    growth = [
+        b.state_bytes / a.state_bytes
+        for a, b in zip(short.graph.ops, long.graph.ops, strict=True)
+        if a.state_bytes
+    ]
+    assert growth == [1, 1, 1, 2, 1, 1]
+    assert short.generate(ids, **GREEDY).tolist() == model.generate(ids, **GREEDY).tolist()
 
 
 def test_the_context_is_what_fits_and_a_saved_plan_keeps_it(tmp_path):

@@ -25,7 +25,9 @@ HOST = pl.Device("CPU", model="CPU")
 
 def gpus(*memories, names="Vulkan{}", host=True):
     models = ("RTX 3060", "RTX 4090", "P4")
-    devices = [pl.Device(names.format(i), model=models[i], memory=size) for i, size in enumerate(memories)]
+    devices = [
+        pl.Device(names.format(i), model=models[i], memory=size, reserve=0) for i, size in enumerate(memories)
+    ]
     return pl.Cluster([*devices, HOST] if host else devices)
 
 
@@ -187,7 +189,7 @@ def test_llama_cpp_counts_the_memory_that_was_planned(changes, memories, options
 def test_a_layer_on_the_host_costs_transformers_a_copy_and_the_gpu_its_cache(tmp_path):
     graph = pl.load_graph(language_models.write_config(tmp_path, "Llama-3.1-8B"))
     slow = pl.Device("CPU", model="CPU", memory_bandwidth=1e9)
-    cluster = pl.Cluster([pl.Device("g", model="RTX 4090", memory=12e9), slow], pl.Link(10e9))
+    cluster = pl.Cluster([pl.Device("g", model="RTX 4090", memory=12e9, reserve=0), slow], pl.Link(10e9))
     results = pl.place(pl.Problem(graph, cluster)).results
     host, gpu = results["predicted_memory"]["CPU"], results["predicted_memory"]["g"]
     assert (host["cache_bytes"], gpu["cache_bytes"]) == (0, 32 * 2 * 8 * 128 * 4096 * 2)
@@ -195,7 +197,7 @@ def test_a_layer_on_the_host_costs_transformers_a_copy_and_the_gpu_its_cache(tmp
     assert results["predicted_token_seconds"] == pytest.approx(host["weight_bytes"] / 10e9, rel=0.1)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gemma3", "gpt2"])
+@pytest.mark.parametrize("family", ["mixtral", "gemma3", "gpt2", "mistral3", "qwen3_5_text"])
 def test_accelerate_generates_with_the_exported_map(family, tmp_path, cli):
     accelerate = pytest.importorskip("accelerate")
     pytest.importorskip("transformers")
@@ -205,7 +207,7 @@ def test_accelerate_generates_with_the_exported_map(family, tmp_path, cli):
 
     folder = write_config(tmp_path / family, family)
     graph = pl.load_graph(folder, dims={"context": 16})
-    room = 0.7 * graph.weight_bytes + (2 * MB if family == "mixtral" else 0)
+    room = 0.8 * graph.weight_bytes + (2 * MB if family == "mixtral" else 0)
     plan = pl.place(pl.Problem(graph, gpus(room, room, names="cuda:{}", host=False)))
     if family == "mixtral":  # planned for llama.cpp, whose working memory is larger
         plan = replace(plan, cluster=gpus(room - 2 * MB, room - 2 * MB, names="cuda:{}", host=False))
