@@ -41,6 +41,8 @@ def _on_the_prediction(timeline: EventTimeline, timings: Timings) -> list[str]:
         and timings.by_size[-1].plan == timings.by_size[-1].baseline
     ):
         return []  # what was measured is the unsplit fallback, and what is predicted is the split
+    if timings.bench:
+        return []  # it times a short context, and the prediction is for the full one
     plan, *unsplit = compare(timeline, timings)
     if not (plan.measured and plan.predicted) or not _far(ratio := plan.measured / plan.predicted):
         return []

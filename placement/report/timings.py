@@ -33,6 +33,15 @@ class TimedPair:
 
 
 @dataclass(frozen=True)
+class BenchRuns:
+    """A language model's placements, as llama-bench timed them."""
+
+    seconds: Mapping[str, float]  # by the placement's name
+    kept: str
+    depth: int | None  # the tokens before a timed step of decoding; None if the prompt was timed
+
+
+@dataclass(frozen=True)
 class Timings:
     """Times from one interleaved run. Those of different runs do not compare."""
 
@@ -45,6 +54,7 @@ class Timings:
     by_size: tuple[TimedPair, ...] = ()  # across a range; `plan` is the last of them
     busy: TimedPair | None = None  # while another program used a core
     earlier: Mapping[str, float] = field(default_factory=dict)  # other devices alone, from runs of their own
+    bench: BenchRuns | None = None
 
 
 def _is_time(value: Any) -> TypeGuard[float]:
@@ -81,6 +91,7 @@ def stored(problem: Problem, plan: Plan) -> Timings:
         by_size=tuple(filter(None, map(_timed_pair, sizes))),
         busy=_timed_pair(results, "busy_"),
         earlier={name: seconds for name, seconds in alone.items() if name not in unsplit},
+        bench=_bench_runs(results),
     )
 
 
@@ -96,12 +107,24 @@ def _timed_pair(row: Any, prefix: str = "") -> TimedPair | None:
     )
 
 
-def _trials(problem: Problem, trials: Any) -> tuple[dict[str, float], list[float]]:
-    """The times of each device alone, and of the splits. They come from earlier runs than the plan's own."""
+def _timed_trials(trials: Any) -> list[tuple[str, float]]:
     listed = [trial for trial in trials if isinstance(trial, dict)] if isinstance(trials, list) else []
-    timed = [
+    return [
         (str(t.get("plan")), t["measured_seconds"]) for t in listed if _is_time(t.get("measured_seconds"))
     ]
+
+
+def _bench_runs(results: Mapping[str, Any]) -> BenchRuns | None:
+    bench = results.get("llama_bench")
+    if not isinstance(bench, dict) or not (seconds := dict(_timed_trials(bench.get("trials")))):
+        return None
+    depth = bench.get("depth", 0) if "measured_token_seconds" in results else None
+    return BenchRuns(seconds, str(bench.get("kept")), depth)
+
+
+def _trials(problem: Problem, trials: Any) -> tuple[dict[str, float], list[float]]:
+    """The times of each device alone, and of the splits. They come from earlier runs than the plan's own."""
+    timed = _timed_trials(trials)
     device = {describe(unsplit_plan(problem.graph, name)): name for name in problem.cluster.names}
     alone = {device[label]: seconds for label, seconds in timed if label in device}
     return alone, [seconds for label, seconds in timed if label not in device]

@@ -52,7 +52,8 @@ def test_a_file_alone_is_placed_timed_and_exported(gpus, tmp_path, cli, monkeypa
     assert found["baseline_measured_seconds"] == trials[measuring.FIT]
     words = exported(cli, path, plan)["arguments"]
     assert set(llama_cpp.count(path, words)) == set(found["counted_memory"])
-    assert cli("report", path, plan, "-o", tmp_path / "report.html").status == 0
+    assert not cli("report", path, plan, "-o", tmp_path / "report.html", "--json").json["remarks"]
+    assert "Measured by llama-bench" in (tmp_path / "report.html").read_text("utf-8")
 
 
 @needs_llama_cpp

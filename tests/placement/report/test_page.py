@@ -225,7 +225,15 @@ def test_a_mixture_of_experts_names_its_ranges_and_is_one_tab_stop(opened, tmp_p
     problem = pl.Problem(graph, cluster)
     on_host = {"embedding", *(f"layer.{layer}.experts" for layer in (2, 3, 4, 9))}
     plan = pl.plan_from(problem, [int(op in on_host) for op in graph.position])
-    tab = opened(EventTimeline(problem, pl.simulate(problem, plan)))
+    trials = [
+        {"plan": name, "measured_seconds": x} for name, x in [("ours", 0.02), ("fit", 0.04), ("lost", None)]
+    ]
+    bench = {"kept": "ours", "depth": 512, "trials": trials}
+    plan = replace(
+        plan, results={"measured_seconds": 0.02, "measured_token_seconds": 0.02, "llama_bench": bench}
+    )
+    tab = opened(EventTimeline(problem, pl.simulate(problem, plan)), timings.stored(problem, plan))
+    assert texts(tab, "#bench tr") == ["ours kept 50/s", "fit 25/s"]
     assert texts(tab, "#holds td:first-of-type")[1] == "embedding, experts 2-4, 9"
     assert any(label.startswith("embeddingto layer.") for label in labels(tab, "graph"))
     assert any("to head" in label for label in labels(tab, "graph"))
