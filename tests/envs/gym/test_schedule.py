@@ -1,11 +1,14 @@
 """Schedule-v0, in which the agent also chooses the next op."""
 
+import runpy
+
 import gymnasium as gym
 import numpy as np
 import pytest
 
 import placement as pl
 from tests.builders import MB, MS, chain, diamond, graph_of, heft_example, random_graph, two_devices
+from tests.conftest import ROOT
 
 SCHEDULE = "placement/Schedule-v0"
 HEFT_STEPS = [(1, 3), (3, 3), (4, 2), (2, 1), (5, 3), (6, 2), (9, 2), (7, 3), (8, 1), (10, 2)]
@@ -99,3 +102,9 @@ def test_ops_are_never_merged_to_fit():
 def test_an_action_outside_the_space_is_refused(action):
     with pytest.raises(pl.InputError, match="an op from 0 to 3 and a device from 0 to 1"):
         begin(pl.Problem(diamond(), two_devices()))[0].step(action)
+
+
+def test_the_example_agent_learns():
+    over_heft = runpy.run_path(str(ROOT / "examples" / "schedule_agent.py"))["main"](25, 12)
+    assert over_heft["agent"] < 0.8 * min(over_heft["untrained"], over_heft["random device"])
+    assert over_heft["agent"] < over_heft["random task"]
