@@ -172,14 +172,15 @@ def test_a_plan_remembers_its_options_and_can_be_tried_with_others(tmp_path, cli
         ),
     ],
 )
-def test_llama_cpp_counts_the_memory_that_was_planned(changes, memories, options, tmp_path, cli):
+def test_llama_cpp_counts_the_memory_that_was_planned(changes, memories, options, tmp_path, cli, monkeypatch):
+    llama_cpp.use(monkeypatch)
     path = write_gguf(tmp_path / "it's $here.gguf", Sizes(layers=12, **changes))
     plan = pl.place(pl.Problem(pl.load_graph(path, **options), gpus(*memories)))
     outcome = cli("export", path, saved(tmp_path, plan), "--to", "llama.cpp", "-o", tmp_path / "out")
     arguments = json.loads((tmp_path / "out" / "llama.cpp.json").read_text())["arguments"]
     assert shlex.split(outcome.out) == ["llama-server", "-m", str(path), *arguments]
     counted = llama_cpp.count(path, arguments)
-    assert set(counted) == set(plan.devices.values())
+    assert set(counted) == set(plan.devices.values()) == set(plan.results["counted_memory"])
     for name, (weights, cache, working) in counted.items():
         use = {key: size / llama_cpp.MIB for key, size in plan.results["predicted_memory"][name].items()}
         assert (weights, cache) == pytest.approx((use["weight_bytes"], use["cache_bytes"]), abs=1.1)

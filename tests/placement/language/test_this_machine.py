@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import signal
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from placement.graphs.formats.language import memory
 from placement.language import measuring
 from placement.language.arguments import arguments, flags_of
 from tests import llama_cpp
+from tests.conftest import SAMPLES
 from tests.gguf_files import Sizes, write_gguf
 from tests.language_configs import write_config
 from tests.llama_cpp import MIB
@@ -54,6 +56,7 @@ def test_a_file_alone_is_placed_timed_and_exported(gpus, tmp_path, cli, monkeypa
     assert set(llama_cpp.count(path, words)) == set(found["counted_memory"])
     assert not cli("report", path, plan, "-o", tmp_path / "report.html", "--json").json["remarks"]
     assert "Measured by llama-bench" in (tmp_path / "report.html").read_text("utf-8")
+    llama_cpp.run("llama-server", *words, "--list-devices")  # it reads the flags, and serves nothing
 
 
 @needs_llama_cpp
@@ -72,6 +75,22 @@ def test_llama_cpps_own_placement_is_kept_when_it_is_fastest(winner, flags, tmp_
         "export", path, plan, "--to", "llama.cpp", "-o", tmp_path / "out", "--dim", "context=512"
     ).out
     assert "-c 512" in longer and "tensor" not in longer.split(".gguf")[1]
+
+
+@needs_llama_cpp
+def test_a_prompt_is_timed_whole_and_ctrl_c_keeps_what_was_timed(tmp_path, monkeypatch):
+    def time_once(problem, entry, time=measuring._time):
+        monkeypatch.setattr(measuring, "_time", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+        time(problem, entry)
+
+    llama_cpp.use(monkeypatch)
+    monkeypatch.setattr(measuring, "_time", time_once)
+    graph = pl.load_graph(
+        write_gguf(tmp_path / "m.gguf", TINY, filled=True), dims={"prompt": 4}, phase="prompt"
+    )
+    results = pl.place(pl.Problem(graph)).results
+    first, *others = (trial["measured_seconds"] for trial in results["llama_bench"]["trials"])
+    assert results["interrupted"] and results["measured_first_token_seconds"] == first > 0 and not any(others)
 
 
 @needs_llama_cpp
@@ -204,3 +223,11 @@ def test_a_weight_is_moved_only_to_a_buffer_that_has_a_name(tmp_path):
     to_opencl, to_remote = (pl.plan_from(problem, [3, 0, other, 0, 0, 0]) for other in (1, 2))
     assert arguments(graph, problem.cluster, to_opencl)[-1].endswith("=OpenCL")
     assert "only blocks of its own layers" in predict(problem, to_remote).violations[0]
+
+
+def test_a_stored_plan_keeps_its_limits_and_its_arguments(tmp_path, cli):
+    path = write_gguf(tmp_path / "m.gguf", Sizes("gemma3", window=512, tied=True))
+    outcome = cli(
+        "export", path, SAMPLES / "plan-language-v1.json", "--to", "llama.cpp", "-o", tmp_path / "out"
+    )
+    assert outcome.out.endswith("-c 1024 -np 1 -ub 512 -fa on -ctk f16 -ctv f16 -fit off -dev CUDA0 -ngl 6\n")
