@@ -2,32 +2,29 @@
 
 import argparse
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
-import placement as pl
-from benchmarks.checkouts import add_against_option, call_in, checkouts
-from benchmarks.common import ROOT, add_data_option, cluster_file, data_file, print_table
+from benchmarks.common import add_data_option, cluster_file, data_file, print_table
 from benchmarks.real_models import command
 
 COMMANDS = ("place", "simulate", "report", "export", "compile_plan")
 RUNNABLE = "zoo:two-tower-lstm"  # a profile can be neither exported nor run
+COMPILE_PLAN = "import placement as pl; pl.compile_plan(pl.load_graph({!r}), pl.load_plan({!r})).close()"
 
 
-def compile_plan(plan):
-    pl.compile_plan(pl.load_graph(RUNNABLE), pl.load_plan(plan)).close()
-
-
-def first_seconds(words, checkout):
+def first_seconds(words):
     with tempfile.TemporaryDirectory() as empty:
         os.environ["NUMBA_CACHE_DIR"] = os.environ["PLACEMENT_CACHE"] = empty
         if words[0] == "export":
-            return command(*words, "-o", Path(empty) / "deployed", checkout=checkout)
+            return command(*words, "-o", Path(empty) / "deployed")
         if words[0] != "compile_plan":
-            return command(*words, checkout=checkout)
+            return command(*words)
         started = time.perf_counter()
-        call_in(checkout, "benchmarks.first_use:compile_plan", *words[1:])
+        subprocess.run([sys.executable, "-c", COMPILE_PLAN.format(RUNNABLE, str(words[1]))], check=True)
         return time.perf_counter() - started
 
 
@@ -42,20 +39,18 @@ def rows(args, folder):
         "compile_plan": ("compile_plan", runnable_plan),
     }
     for given, path in (((model, *cluster), plan), ((RUNNABLE, "--no-measure"), runnable_plan)):
-        command("place", *given, "--method", "heft", "-o", path, checkout=args.against or ROOT)
+        command("place", *given, "--method", "heft", "-o", path)
     for name in args.commands:
-        this, *other = (first_seconds(words[name], checkout) for checkout in checkouts(args).values())
-        yield name, f"{this:.1f}", *([f"{other[0]:.1f}", f"{this / other[0]:.2f}"] if other else ["", ""])
+        yield name, f"{first_seconds(words[name]):.1f}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--commands", nargs="+", choices=COMMANDS, default=COMMANDS)
     add_data_option(parser)
-    add_against_option(parser)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        print_table(("Command", "Seconds", "The other checkout", "Ratio"), rows(args, Path(folder)))
+        print_table(("Command", "Seconds"), rows(args, Path(folder)))
 
 
 if __name__ == "__main__":

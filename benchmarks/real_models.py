@@ -89,13 +89,12 @@ def dim_flags(dims):
     return [f"--dim={name}={size}" for name, size in sizes.items()]
 
 
-def command(*words, checkout=ROOT):
-    """Run `placement` from a checkout, and return the seconds that it took."""
+def command(*words):
+    """Run `placement` from this checkout, and return the seconds that it took."""
     started = time.perf_counter()
     done = subprocess.run(
         [sys.executable, "-m", "placement", *map(str, words)],
-        cwd=checkout,
-        env={**os.environ, "PYTHONPATH": str(checkout)},
+        cwd=ROOT,
         capture_output=True,
         text=True,
     )

@@ -3,9 +3,9 @@
 import argparse
 import resource
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import placement as pl
-from benchmarks.checkouts import add_against_option, call_in, checkouts
 from benchmarks.common import print_table
 
 
@@ -34,16 +34,11 @@ def main():
     )
     parser.add_argument("--kinds", nargs="+", default=["cells", "nmt"])
     parser.add_argument("--ops", nargs="+", type=int, default=[50_000, 500_000])
-    add_against_option(parser)
     args = parser.parse_args()
-    rows = (
-        (kind, side, *call_in(checkout, "benchmarks.scale:place", kind, ops))
-        for ops in args.ops
-        for kind in args.kinds
-        for side, checkout in checkouts(args).items()
-    )
-    header = "Graph", "Checkout", "Ops", "Over HEFT, simulated", "Time, s", "CPU, s", "Peak GB"
-    print_table(header, rows)
+    header = "Graph", "Ops", "Over HEFT, simulated", "Time, s", "CPU, s", "Peak GB"
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        rows = ((kind, *pool.submit(place, kind, ops).result()) for ops in args.ops for kind in args.kinds)
+        print_table(header, rows)
 
 
 if __name__ == "__main__":

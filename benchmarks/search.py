@@ -2,10 +2,8 @@
 
 import argparse
 import statistics
-from pathlib import Path
 
 import placement as pl
-from benchmarks.checkouts import add_against_option, call_in
 from benchmarks.common import add_data_option, predicted, print_table, public_problem
 
 # (graph, cluster or objective): ms. Latencies are from a one-thread annealer; periods are the optimum of
@@ -26,9 +24,8 @@ BEST_KNOWN = {
 }
 
 
-def search(data, name, setting, seconds, seeds):
+def search(problem, seconds, seeds):
     """Each seed's ms and seconds of search."""
-    problem = public_problem(Path(data), name, setting)
     runs = [pl.place(problem, seconds=seconds, seed=seed).results for seed in range(seeds)]
     return [(run["predicted_seconds"] * 1e3, run["search_seconds"]) for run in runs]
 
@@ -36,38 +33,28 @@ def search(data, name, setting, seconds, seeds):
 def row(args, name, setting):
     problem, known = public_problem(args.data, name, setting), BEST_KNOWN[name, setting]
     floors = [predicted(problem, method) * 1e3 for method in ("single", "heft")]
-    found, seconds = zip(*search(args.data, name, setting, args.seconds, args.seeds), strict=True)
+    found, seconds = zip(*search(problem, args.seconds, args.seeds), strict=True)
     median = statistics.median(found)
-    cells = [
+    return [
         f"{name}, {setting}",
         *(f"{ms:.1f}" for ms in floors),
         known,
         f"**{median:.2f}** ({min(found):.2f} to {max(found):.2f})",
         f"{statistics.median(seconds):.1f}",
     ]
-    if args.against:
-        limits = args.against_seconds, args.against_seeds
-        runs = call_in(args.against, "benchmarks.search:search", args.data, name, setting, *limits)
-        other = statistics.median(ms for ms, _ in runs)
-        cells += [f"{other:.2f}", f"{median / other - 1:+.2%}"]
-    return cells
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add_data_option(parser)
-    add_against_option(parser)
     parser.add_argument("--seconds", type=float, default=5)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--against-seconds", type=float, default=20)
-    parser.add_argument("--against-seeds", type=int, default=1)
     parser.add_argument(
         "--only", nargs="+", metavar="WORD", help="rows whose graph or setting is one of these"
     )
     args = parser.parse_args()
     chosen = [key for key in BEST_KNOWN if not args.only or set(key) & set(args.only)]
     header = ["Problem", "One device", "HEFT", "Best known", "`auto`", "Search, s"]
-    header += ["The other checkout", "Against it"] * bool(args.against)
     print_table(header, (row(args, *key) for key in chosen))
 
 
