@@ -4,7 +4,8 @@
 |---|---|
 | `cuts` | along a chain, except where the tensor has just shrunk or the node holds enough work |
 | `chains` | whole chains, as HSDAG does |
-| `colocation` | each op that one other reads into that reader, as Placeto does |
+| `colocation` | each op that one other reads into that reader, and then as `outputs` |
+| `outputs` | nothing at first, and then the smallest outputs into their readers, as Placeto does |
 | `none` | nothing |
 """
 
@@ -17,7 +18,7 @@ from placement.graphs.arrays import row_numbers
 from placement.graphs.graph import Graph
 from placement.graphs.support.errors import InputError, unknown
 
-RULES = ("cuts", "chains", "colocation", "none")
+RULES = ("cuts", "chains", "colocation", "outputs", "none")
 # Under `cuts` a node stops growing at this share of the work or weights, so that long chains can be cut.
 NODE_SHARE = 1 / 128
 
@@ -73,7 +74,7 @@ def coarsen(
     coarse = _contract(graph, np.arange(len(graph)))
     load = _share(np.ones(len(graph)) if work is None or not work.any() else work)
     load = np.maximum(load, _share(graph.arrays.op_weight_bytes + graph.arrays.state_bytes))
-    if rule != "none":
+    if rule not in ("outputs", "none"):
         source, target = coarse.edges
         joins = coarse.degrees[0, source] == 1
         if rule != "colocation":
@@ -85,8 +86,9 @@ def coarsen(
         coarse = coarse.relabelled(_last_of_each_tree(coarse.count, coarse.edges[:, joins]))
     if most is None or coarse.count <= most:
         return coarse
+    by_outputs = rule in ("colocation", "outputs")
     while coarse.count > most:
-        coarse = _merge_roughly(coarse, _pair_up(coarse, most, coarse.total(load), rule == "colocation"))
+        coarse = _merge_roughly(coarse, _pair_up(coarse, most, coarse.total(load), by_outputs))
     return _contract(graph, coarse.node_of)
 
 

@@ -11,8 +11,9 @@ from gymnasium import spaces
 from placement.envs.gym.nodes import TINY_SECONDS
 from placement.envs.gym.observation import box, flatten, fold_delays
 from placement.envs.gym.options import EnvOptions
+from placement.envs.gym.ordering import ORDERINGS
 from placement.envs.gym.rendering import Gantt, empty_gantt, placed_gantt
-from placement.envs.gym.scoring import Measurer, ScoredPlacement, longest_path_first
+from placement.envs.gym.scoring import Measurer, ScoredPlacement
 from placement.envs.gym.source import Prepared, ProblemsLike, ProblemSource
 from placement.envs.problem.problem import Problem
 from placement.envs.simulator import Scores, evaluate
@@ -123,8 +124,10 @@ class Episodes(ABC):
 
     def _draw(self, rngs: Sequence[np.random.Generator], wanted: Any) -> list[Prepared]:
         """Generators in the same state draw the same problem, which is made once."""
-        if wanted is not None or self.source.problems:
-            return [self.source.draw(rng, wanted) for rng in rngs]
+        if wanted is not None:
+            return [self.source.draw(rngs[0], wanted)] * len(rngs)
+        if self.source.problems:
+            return [self.source.draw(rng) for rng in rngs]
         made: dict[str, tuple[Prepared, Any]] = {}
         drawn = []
         for rng in rngs:
@@ -144,8 +147,8 @@ class Episodes(ABC):
     def score(self, rows: np.ndarray, devices: np.ndarray, orders: np.ndarray | None = None) -> np.ndarray:
         """The values of placements of one problem: simulated, and with `measure` also timed."""
         prepared = self.prepared[rows[0]]
-        if self.options.order == "path":
-            orders = longest_path_first(prepared.problem, devices)
+        if self.options.order in ORDERINGS:
+            orders = ORDERINGS[self.options.order](prepared.problem, devices)
         elif orders is None:
             orders = np.arange(devices.shape[1])[None]  # one for all rows, so that it is checked once
         scores = self.evaluate(prepared.problem, devices, orders)

@@ -25,9 +25,9 @@ class OneShotEpisodes(Episodes):
     def state(self) -> dict[str, np.ndarray]:
         mask = np.zeros((self.count, self.layout.nodes, self.layout.devices), np.int8)
         mask[:, :, 0] = 1  # padding has one choice
-        for row, prepared in enumerate(self.prepared):
+        for prepared, rows in self.by_problem(np.arange(self.count)):
             count, width = prepared.nodes.allowed.shape
-            mask[row, :count, :width] = prepared.nodes.allowed
+            mask[rows, :count, :width] = prepared.nodes.allowed
         return {"action_mask": mask}
 
     def _begin(

@@ -9,9 +9,9 @@ from placement.graphs.support.errors import InputError, unknown
 
 STRUCTURAL_FEATURES = ("degree", "type", "shape", "position", "fractal")
 CHOICES = {
-    "coarsening": ("cuts", "chains", "colocation", "none"),
+    "coarsening": ("cuts", "chains", "colocation", "outputs", "none"),
     "reward": ("inverse", "linear", "sqrt"),
-    "order": ("graph", "path", "sweep"),
+    "order": ("graph", "path", "ready", "sweep"),
     "start": ("random", "single"),
 }
 
@@ -28,7 +28,7 @@ class EnvOptions:
     reward: str = "inverse"  # with t the time over the unsplit time: 1 / t, -t or -2 sqrt(t)
     dense: bool = True  # spread the reward over the steps
     memory_penalty: float | None = None  # seconds for each GB over; by default, worse than all that fits
-    order: str = "graph"  # of the ops: the graph's own, longest remaining path first, or a sweep's
+    order: str = "graph"  # of the ops: the graph's own, one of ordering.py, or a sweep's
     start: str = "random"  # the placement that Refine begins with
     measure: bool | Callable = False
     flat: bool = False

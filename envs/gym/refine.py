@@ -8,8 +8,8 @@ from gymnasium import spaces
 
 from placement.envs.gym.environment import PlacementEnv, PlacementVectorEnv
 from placement.envs.gym.episodes import Episodes
+from placement.envs.gym.ordering import ORDERINGS
 from placement.envs.gym.rendering import Gantt, placed_gantt
-from placement.envs.gym.scoring import longest_path_first
 from placement.envs.gym.source import ProblemsLike
 
 
@@ -45,7 +45,7 @@ class RefineEpisodes(Episodes):
         """Of the placement in hand, which may not have been scored."""
         problem, nodes = self.prepared[row].problem, self.prepared[row].nodes
         devices = nodes.expand(self._placement[[row], : nodes.count])
-        order = longest_path_first(problem, devices) if self.options.order == "path" else None
+        order = ORDERINGS[self.options.order](problem, devices) if self.options.order in ORDERINGS else None
         return placed_gantt(problem, devices[0], order)
 
     def _begin(

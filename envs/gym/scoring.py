@@ -7,12 +7,8 @@ import numpy as np
 
 from placement.envs.problem.plan import Plan
 from placement.envs.problem.problem import Problem
-from placement.envs.problem.tables import Tables
 from placement.envs.simulator import plan_from
-from placement.envs.simulator.cost_model import transfer_seconds
-from placement.graphs.arrays import GraphArrays
 from placement.graphs.support.errors import InputError
-from placement.graphs.support.loops import compiled, inlined
 
 if TYPE_CHECKING:
     from placement.envs.measure.stopwatch import Stopwatch
@@ -34,35 +30,6 @@ class ScoredPlacement(NamedTuple):
     @property
     def feasible(self) -> bool:
         return self.excess_bytes == 0 and self.violations == 0
-
-
-@inlined
-def _rank_ops(g: GraphArrays, t: Tables, device: np.ndarray, rank: np.ndarray) -> None:
-    """Minus the longest path from each op's start to the end, so that sorting gives a topological order."""
-    for op in range(len(device) - 1, -1, -1):
-        here, rest = device[op], 0.0
-        for i in range(g.output_ptr[op], g.output_ptr[op + 1]):
-            tensor = g.outputs[i]
-            for j in range(g.reader_ptr[tensor], g.reader_ptr[tensor + 1]):
-                reader = g.readers[j]
-                path = -rank[reader]
-                if device[reader] != here:
-                    path += transfer_seconds(g, t, tensor, here, device[reader]) + t.launch[device[reader]]
-                rest = max(rest, path)
-        rank[op] = -rest - t.seconds[op, here]
-
-
-@compiled
-def _rank_rows(g: GraphArrays, t: Tables, devices: np.ndarray, ranks: np.ndarray) -> None:
-    for row in range(len(devices)):
-        _rank_ops(g, t, devices[row], ranks[row])
-
-
-def longest_path_first(problem: Problem, devices: np.ndarray) -> np.ndarray:
-    """(placements, ops) orders, with each placement's own transfers counted. Device numbers must be valid."""
-    ranks = np.empty(devices.shape)
-    _rank_rows(problem.graph.arrays, problem.tables, np.require(devices, np.int32, ["C", "W"]), ranks)
-    return np.argsort(ranks, axis=1, kind="stable")
 
 
 def check_measurable(problem: Problem) -> None:

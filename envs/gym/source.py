@@ -47,7 +47,7 @@ class Prepared:
         if self._options.order == "sweep":
             return Openings(self.problem)
         order = np.arange(len(coarse.node_of))
-        order = np.argsort(coarse.node_of, kind="stable") if self._options.order == "path" else order
+        order = np.argsort(coarse.node_of, kind="stable") if self._options.order != "graph" else order
         return Openings(self.problem, Sweeper(self.problem, order, coarse.last_ops[coarse.node_of]))
 
     @cached_property
