@@ -8,7 +8,7 @@ DEMO := zoo:two-tower-lstm
 
 demo: .venv/.installed
 	mkdir -p runs
-	$(BIN)/placement place $(DEMO) --method hsdag -o runs/plan.json
+	$(BIN)/placement place $(DEMO) --method structure-aware -o runs/plan.json
 	$(BIN)/placement run $(DEMO) runs/plan.json
 	$(BIN)/placement report $(DEMO) runs/plan.json -o runs/report.html
 

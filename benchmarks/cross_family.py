@@ -2,172 +2,167 @@
 
     python -m benchmarks.cross_family                        # runs what is missing, then reports
     python -m benchmarks.cross_family --placer my_module:my_placer
-    python -m benchmarks.cross_family --quick --rows hsdag sweep
+    python -m benchmarks.cross_family --quick --rows structure-aware sweep
 
-All times are simulated. Raw results go to results.csv, a line a run and problem. A second start resumes.
+All times are simulated. Each regime is one `run_matrix`, so a second start resumes.
 """
 
 import argparse
-import csv
-import os
 import pkgutil
-import sys
-from functools import cache
-from importlib.metadata import version
+import statistics
+from dataclasses import replace
 from pathlib import Path
 
 import placement as pl
-from benchmarks.common import RUNS, add_data_option, predicted
+from benchmarks.common import RUNS, add_data_option, predicted, print_table
 from benchmarks.cross_family_problems import REGIMES, distribution, load_set
-from benchmarks.cross_family_report import report
-from placement.envs.measure.workers import Pool
+from placement.matrix.runs import MatrixResult
 
 FOLDS = ("cnn+recommender", "transformer+recurrent")
-TRAINING_OPS, TRAINING_PROBLEMS = (40, 150), 200
+TRAINING_OPS, TRAINING_PROBLEMS = (40, 150), 500
+ROOM = 1.05  # trained on problems where one device is nearly the best, a policy learns never to split
+MOST_OPS = 1500  # larger problems, and those with a memory limit, have a column of their own
+MAIN, UPDATES, SECONDS = "structure-aware", 2000, 65  # those updates take it about so many seconds
 # hsdag's and placeto's defaults chase the best plan of one graph. Over many graphs, both get these.
 FOR_MANY_GRAPHS = {"baseline": "batch", "reheat": 1.0, "learning_rate": 4e-3}
-# All groups are placed at once, so that only the encoder can tell a group of the others.
-ONE_SHOT = {"head": "mlp", "credit": "final", "samples": 32}
-TEST_EVALUATIONS = 16
-EQUAL_TIME = "anneal, equal time"
-FIXED = ("single", "heft-links", "sweep", "pretrained", EQUAL_TIME)
+PLACETO = FOR_MANY_GRAPHS | {"order": "ready"}  # the order of ops that structure-aware gets
 
 
-def without(feature):
-    return [name for name in ("degree", "type", "shape", "position", "fractal") if name != feature]
+def ours(**changes):
+    return pl.Contender(MAIN, {"updates": UPDATES} | changes)
 
 
-# Each is hsdag unless it says otherwise. `effort` scales its seconds of training.
-TRAINED = {
-    "hsdag": {},
-    "hsdag, no training": {"effort": 1e-9, "learning_rate": 1e-9},
-    "placeto": {"method": "placeto"},
-    "placeto, 16 times as long": {"method": "placeto", "effort": 16},
-    "hsdag, no encoder": {"encoder": "none"},
-    "hsdag, no edge features": {"edge_features": False},
-    "hsdag, no fractal": {"features": without("fractal")},
-    "hsdag, no position": {"features": without("position"), "encoder": "message"},
-    "hsdag, no parsing": {"grouper": "none"},
-    "hsdag, one shot": ONE_SHOT,
-    "hsdag, one shot, no encoder": ONE_SHOT | {"encoder": "none"},
-    "hsdag-paper": {"method": "hsdag-paper"},
-    "rnn": {"method": "rnn"},
-    "placeto, message passing": {"method": "placeto", "encoder": "message"},
-    "placeto, position-aware": {"method": "placeto", "encoder": "position"},
-    "placeto-paper": {"method": "placeto-paper"},
-    "placeto, DAGNN": {"method": "placeto", "encoder": "dagnn"},
+ROWS = {
+    **{name: pl.Contender(name) for name in ("single", "heft-links", "sweep", "pretrained")},
+    "anneal": pl.Contender("anneal", test_budget=None, test_seconds=0.1),
+    MAIN: ours(),
+    "untrained": ours(updates=1, learning_rate=1e-9),
+    "no messages": ours(encoder="none", rounds=0),
+    "no parsing": ours(grouper="none"),
+    "no position": ours(encoder="message", features=["fractal"]),
+    "no fractal": ours(features=["position"]),
+    "path order": ours(order="path"),
+    "placeto, equal time": pl.Contender("placeto", PLACETO | {"seconds": SECONDS}),
+    "hsdag, equal time": pl.Contender("hsdag", FOR_MANY_GRAPHS | {"seconds": SECONDS}),
 }
-COLUMNS = (
-    "row trained_on seed training_seconds problem family regime ops predicted_seconds best_seconds "
-    "updates set_version placement_version torch_version"
-)
+# These take hours, and run only when they are named.
+LONG_ROWS = {
+    f"placeto, {encoder}": pl.Contender("placeto", PLACETO | {"updates": UPDATES, "encoder": encoder})
+    for encoder in ("pooled", "position", "dagnn", "message", "none")
+}
+PICTURED = ("single", "placeto, equal time", "heft-links", MAIN, "sweep", "anneal", "pretrained")
 
 
-@cache
-def training_problems(fold):
-    families = fold.split("+")
+def training_problems(fold, regime, count):
+    drawn = distribution(fold.split("+"), "train", TRAINING_OPS, regime, count)
+    return [p for p in drawn if predicted(p, "single") > ROOM * predicted(p, "sweep", budget=4)]
+
+
+def family_of(entry, problem):
+    is_hard = entry["ops"] >= MOST_OPS or any(device.memory for device in problem.cluster.devices)
+    return f"{entry['family']}/{'hard' if is_hard else entry['regime']}"
+
+
+def run(regime, rows, args):
+    """The runs' results, and the best known plans in the same form."""
+    tests, best = {}, []
+    for entry, problem in load_set(args.data)[1]:
+        if entry["regime"] == regime and (entry["ops"] <= 130 or not args.quick):
+            family = tests.setdefault(name := family_of(entry, problem), [])
+            best.append(
+                MatrixResult("best", "", 0, name, len(family), predicted_seconds=entry["best_seconds"])
+            )
+            family.append(problem)
+    folds = FOLDS if any(row.is_trained for row in rows.values()) else ()
+    training = {
+        fold: training_problems(fold, regime, 12 if args.quick else TRAINING_PROBLEMS) for fold in folds
+    }
+    seeds, out = range(1 if args.quick else args.seeds), args.out / (regime + "-quick" * args.quick)
     return [
-        p
-        for regime in REGIMES
-        for p in distribution(families, "train", TRAINING_OPS, regime, TRAINING_PROBLEMS)
+        *pl.run_matrix(rows, training, tests, out, seeds=seeds, workers=args.workers, ray=args.ray),
+        *best,
     ]
 
 
-def trained(row, fold, seed, seconds):
-    settings = dict(TRAINED[row])
-    seconds *= settings.pop("effort", 1)
-    if settings.get("method", "hsdag") in ("hsdag", "placeto"):
-        settings = FOR_MANY_GRAPHS | settings
-    return pl.train(training_problems(fold), seed=seed, seconds=seconds, processor="cpu", **settings)
+def column_of(result):
+    family, kind = result.tested_on.split("/")
+    if family in result.trained_on.split("+"):
+        return "Same families" if kind == "overlap" else None
+    if kind == "overlap":
+        return "Public" if family == "public" else "Overlap"
+    return "In turns" if kind == "sequential" else "Large or limited"
 
 
-def place(problem, method, seed):
-    if method != EQUAL_TIME:
-        return predicted(problem, method, budget=TEST_EVALUATIONS, seed=seed)
-    predicted(problem, "anneal", budget=10_000)  # loads its loops
-    taken = pl.place(problem, "pretrained", budget=TEST_EVALUATIONS, seed=seed).results["search_seconds"]
-    return predicted(problem, "anneal", seconds=taken, seed=seed)
+def over(results, row, rival, *columns):
+    sides = ([r for r in results if r.method == name] for name in (row, rival))
+    own, theirs = next(sides), next(sides)
+    theirs = [r for r in theirs if not r.trained_on or column_of(r) in columns]
+    return pl.paired_ratio([r for r in own if column_of(r) in columns], theirs)
 
 
-def perform(row, fold, seed, seconds, data, most_ops):
-    """One run's lines of the CSV."""
-    set_version, pairs = load_set(data)
-    method = trained(row, fold, seed, seconds) if fold else row if row in FIXED else pkgutil.resolve_name(row)
-    facts = [method.training["updates"] if fold else 0, set_version, pl.__version__, version("torch")]
-    return [
-        [
-            *(row, fold, seed, seconds, entry["name"], entry["family"], entry["regime"], entry["ops"]),
-            *(place(problem, method, seed), entry["best_seconds"], *facts),
-        ]
-        for entry, problem in pairs
-        if entry["ops"] <= most_ops
-    ]
+def report(results, rows):
+    columns = "Overlap", "Public", "In turns", "Large or limited", "Same families"
+
+    def cells(row):
+        found = (over(results, row, "best", column) for column in columns)
+        means = [f"{x.ratio:.3f}" + f", {x.failed} failed" * bool(x.failed) if x.ratio else "" for x in found]
+        trained = [(r.updates, r.training_seconds) for r in results if r.method == row and r.updates]
+        effort = (
+            "{:,.0f} in {:.0f} s".format(*map(statistics.median, zip(*trained, strict=True)))
+            if trained
+            else ""
+        )
+        rival = over(results, row, MAIN, "Overlap", "Public")
+        return f"`{row}`", effort, *means, rival if row != MAIN and rival.ratio else ""
+
+    print("Simulated time over the best known, as a geometric mean.\n")
+    print_table(("Row", "Updates", *columns, f"Over `{MAIN}`, overlap and public"), map(cells, rows))
 
 
-def read_results(path):
-    if not path.exists():
-        return []
-    with path.open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
+def draw(results, path):
+    from matplotlib.figure import Figure
 
-
-def add_results(path, lines):
-    """All of a run's lines or none, whenever the process is killed."""
-    earlier = [list(line.values()) for line in read_results(path)]
-    with (draft := path.with_suffix(".draft")).open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([COLUMNS.split(), *earlier, *lines])
-    os.replace(draft, path)
+    titles = {
+        "Overlap": "Devices overlap: over the best known plan",
+        "In turns": "Two devices take turns: over the optimum",
+    }
+    figure = Figure((9.5, 2.9), dpi=100, layout="constrained")
+    for axes, (column, title) in zip(figure.subplots(1, 2, sharey=True), titles.items(), strict=True):
+        extra = {row: 100 * (x - 1) for row in PICTURED if (x := over(results, row, "best", column).ratio)}
+        colours = ["#1f6fb2" if row == MAIN else "#9aa3ad" for row in extra]
+        axes.bar_label(axes.barh(list(extra), list(extra.values()), color=colours), fmt="%+.1f%%", padding=3)
+        axes.set_title(title, fontsize=10)
+        axes.set(xlabel="extra simulated time, %")
+        axes.margins(x=0.18)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    add, rows = parser.add_argument, [*FIXED, *TRAINED]
+    add, known = parser.add_argument, ROWS | LONG_ROWS
     add_data_option(parser)
-    add("--rows", nargs="+", choices=rows, default=rows, metavar="ROW", help=f"some of: {'; '.join(rows)}")
-    add(
-        "--placer",
-        action="append",
-        default=[],
-        metavar="MODULE:NAME",
-        help="add a placer of your own as a row",
-    )
-    add("--seconds", type=float, help="for each training run (default 25, or 0.2 with --quick)")
-    add("--seeds", type=int, help="default 2, or 1 with --quick")
-    add("--quick", action="store_true", help="only the smallest problems, to check that every step runs")
-    add("--workers", type=int, help="default: one for each core")
+    add("--rows", nargs="+", choices=known, default=ROWS, metavar="ROW", help=f"some of: {'; '.join(known)}")
+    add("--placer", action="append", default=[], metavar="MODULE:NAME", help="add your own placer as a row")
+    add("--regimes", nargs="+", choices=REGIMES, default=REGIMES)
+    add("--seeds", type=int, default=3)
+    add("--quick", action="store_true", help="two updates and the smallest problems, to check every step")
+    add("--workers", type=int, help="run in this many processes")
     add("--ray", metavar="ADDRESS", help="run on this Ray cluster")
-    add("--report", action="store_true", help="run nothing, and report what is finished")
     add("--picture", type=Path, help="also draw the main rows")
-    add("--out", type=Path, help="default: a folder under runs/")
+    add("--out", type=Path, default=RUNS / "cross-family")
     args = parser.parse_args()
-    seconds, seeds = args.seconds or (0.2 if args.quick else 25), args.seeds or (1 if args.quick else 2)
-    most_ops = 130 if args.quick else sys.maxsize
-    path = (args.out or RUNS / "cross-family") / ("quick.csv" if args.quick else "results.csv")
-    path.parent.mkdir(parents=True, exist_ok=True)
-
-    runs = [
-        (row, fold, seed, seconds if fold else 0)
-        for seed in range(seeds)
-        for row in [*args.placer, *args.rows]
-        for fold in (FOLDS if row in TRAINED else [""])
-    ]
-
-    def key(line):
-        return line["row"], line["trained_on"], int(line["seed"]), float(line["training_seconds"])
-
-    finished = set(map(key, read_results(path)))
-    missing, failures = [run for run in runs if not args.report and run not in finished], 0
-    with Pool(args.workers, ray=args.ray) as pool:
-        outcomes = pool.map(lambda run: perform(*run, args.data, most_ops), missing)
-        for number, (run, outcome) in enumerate(zip(missing, outcomes, strict=True), 1):
-            print(f"{number}/{len(missing)} {run} {outcome.error}", file=sys.stderr)
-            failures += not outcome.ok
-            add_results(path, outcome.value if outcome.ok else [])
-    report([line for line in read_results(path) if key(line) in runs], args.picture)
-    sys.exit(1 if failures else 0)
+    rows = {name: pl.Contender(pkgutil.resolve_name(name)) for name in args.placer}
+    for name in args.rows:
+        short = {"updates": 2, "seconds": None} if args.quick else {}
+        rows[name] = row = known[name]
+        if row.is_trained:
+            rows[name] = replace(row, settings={**row.settings, **short, "processor": "cpu"})
+    results = [result for regime in args.regimes for result in run(regime, rows, args)]
+    report(results, rows)
+    if args.picture:
+        draw(results, args.picture)
 
 
 if __name__ == "__main__":
-    from benchmarks.cross_family import main as by_name  # so that each worker imports it and keeps its caches
-
-    by_name()
+    main()

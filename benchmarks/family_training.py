@@ -52,7 +52,7 @@ def main(name, families, description):
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add("-o", "--output", type=Path, default=RUNS / f"{name}.safetensors")
-    add("--method", default="placeto", help="a method that `placement train` knows")
+    add("--method", default="structure-aware", help="a method that `placement train` knows")
     add_set_option(parser)
     add("--graphs", type=int, default=24, help="training graphs for each family")
     add("--ops", type=int, default=60, help="the size of each graph")

@@ -11,7 +11,17 @@ from statistics import median
 import placement as pl
 from benchmarks.common import add_data_option, print_table, public_problem
 
-METHODS = ("single", "heft", "hsdag", "placeto", "hsdag-paper", "placeto-paper", "rnn", "anneal")
+METHODS = (
+    "single",
+    "heft",
+    "structure-aware",
+    "hsdag",
+    "placeto",
+    "hsdag-paper",
+    "placeto-paper",
+    "rnn",
+    "anneal",
+)
 
 
 def row(args, graph, method):

@@ -12,7 +12,7 @@ class TwoWaySage(nn.Module):
         self.down = nn.ModuleList(SAGEConv(width, width) for _ in range(layers))
         self.up = nn.ModuleList(SAGEConv(width, width) for _ in range(layers))
 
-    def forward(self, x, graph):  # x is (..., nodes, width), and so is the result
+    def forward(self, x, graph):  # x is (nodes, width), and so is the result
         for down, up in zip(self.down, self.up, strict=True):
             x = x + (down(x, graph.edges) + up(x, graph.reversed_edges)).relu()
         return x
@@ -21,6 +21,6 @@ class TwoWaySage(nn.Module):
 if __name__ == "__main__":
     cluster = pl.load_cluster("examples/clusters/four-gpus.toml")
     problem = pl.Problem(pl.load_graph("family:towers/train/0/40"), cluster)
-    policy = pl.train([problem], "hsdag", encoder=TwoWaySage, updates=20)
+    policy = pl.train([problem], "structure-aware", encoder=TwoWaySage, updates=20)
     for method in ("single", policy):
         print(f"{method}: {pl.place(problem, method).results['predicted_seconds'] * 1e3:.2f} ms predicted")

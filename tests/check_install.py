@@ -91,7 +91,7 @@ def test_the_demo_attempts_no_connection(home):
     )
     assert attempts(home, f'venv/bin/python -c "{to_itself}"') == 1
     demo = [
-        f"place {MODEL} --method hsdag -o plan.json",
+        f"place {MODEL} --method structure-aware -o plan.json",
         f"run {MODEL} plan.json",
         f"report {MODEL} plan.json -o r.html",
     ]

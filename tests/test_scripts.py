@@ -20,7 +20,7 @@ def first_device(problem, budget):
 
 def test_a_family_script_stops_on_ctrl_c_and_resumes(tmp_path):
     output, curves = tmp_path / "policy.safetensors", tmp_path / "curves.jsonl"
-    words = script("train_cnn", "--method", "hsdag", "--set", "width=8", "--graphs", 2, "--ops", 20)
+    words = script("train_cnn", "--set", "width=8", "--graphs", 2, "--ops", 20)
     words += ["-o", output, "--curves", curves, "--tensorboard", tmp_path / "board"]
     with subprocess.Popen(
         [*words, "--set", "updates=150"],
@@ -43,12 +43,12 @@ def test_a_family_script_stops_on_ctrl_c_and_resumes(tmp_path):
 
 def test_the_quick_study_takes_a_placer_of_ones_own_and_resumes(tmp_path):
     own = "tests.test_scripts:first_device"
-    words = script(
-        "cross_family", "--quick", "--placer", own, "--out", tmp_path, "--workers", 1, "--rows", "sweep"
-    )
+    words = script("cross_family", "--quick", "--placer", own, "--out", tmp_path, "--regimes", "overlap")
+    words += ["--rows", "sweep"]
     subprocess.run(words, cwd=ROOT, check=True, capture_output=True)
-    again = subprocess.run([*words, "hsdag"], cwd=ROOT, check=True, capture_output=True, text=True)
-    assert "hsdag" in again.stderr and "sweep" not in again.stderr
+    finished = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("run.json")}
+    again = subprocess.run([*words, "structure-aware"], cwd=ROOT, check=True, capture_output=True, text=True)
+    assert finished and all(path.stat().st_mtime_ns == then for path, then in finished.items())
     assert f"`{own}`" in again.stdout and " to " not in again.stdout  # one seed supports no interval
-    with (tmp_path / "quick.csv").open(encoding="utf-8") as file:
-        assert {line["row"] for line in csv.DictReader(file)} == {own, "sweep", "hsdag"}
+    with (tmp_path / "overlap-quick" / "runs.csv").open(encoding="utf-8") as file:
+        assert {line["method"] for line in csv.DictReader(file)} == {own, "sweep", "structure-aware"}

@@ -56,8 +56,8 @@ def _upgrade(stored: PolicyFile, problems: Sequence[Problem]) -> PolicyFile:
 
 
 def has_own_defaults(stored: PolicyFile | None) -> bool:
-    """A run that began in version 1 keeps its stored settings, since its method's defaults were others."""
-    return stored is not None and stored.facts.get("first_version") == 1
+    """A run that began in an older version keeps its stored settings, as its method's defaults may differ."""
+    return stored is not None and stored.facts.get("first_version") != FORMAT.version
 
 
 def save_checkpoint(
@@ -69,7 +69,10 @@ def save_checkpoint(
     resumed: PolicyFile | None,
 ) -> None:
     """`resumed` is the checkpoint that this run went on from."""
-    stored, first_version = policy.to_file(), 1 if has_own_defaults(resumed) else FORMAT.version
+    stored, first_version = (
+        policy.to_file(),
+        resumed.facts.get("first_version") if resumed else FORMAT.version,
+    )
     tensors = {**stored.tensors, **{f"baseline.{k}": means for k, means in learner.baselines.items()}}
     for number, state in learner.optimizer.state_dict()["state"].items():
         tensors |= {f"adam.{number}.{part}": to_numpy(state[part]).ravel() for part in ADAM_STATE}

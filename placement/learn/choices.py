@@ -49,6 +49,10 @@ class Sampler(NamedTuple):
     rng: np.random.Generator
     temperature: float = 1.0  # at 0, each draw is the likeliest option
     heat: float = 1.0  # like a temperature, but part of the schedule head's logits, and so of their gradient
+    # For the rounds head. In training all episodes share one draw of its noise, so that they differ only in
+    # what the gradient can change. In placing it takes `patience` times as many rounds.
+    shares_noise: bool = False
+    patience: int = 1
 
     def draw(self, log_probs: Tensor, rows: np.ndarray, uniforms: np.ndarray | None = None) -> np.ndarray:
         """An option from each of the listed rows."""

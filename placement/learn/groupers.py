@@ -53,10 +53,23 @@ class BestEdge(nn.Module):
         scores = torch.sigmoid(self.score(z[source] * z[target])).ravel().repeat(2)
         ranked = np.lexsort((-to_numpy(scores), node))
         kept = ranked[np.unique(node[ranked], return_index=True)[1]]
-        partner = _own_numbers(instance, samples)
-        partner[:, node[kept]] = other[kept]
+        partner, joined = _own_numbers(instance, samples), self._joined(kept, edges, to_numpy(scores))
+        partner[:, node[joined]] = other[joined]
         gate = z.new_ones(len(z)).index_copy(0, instance.tensor(node[kept]), scores[instance.tensor(kept)])
         return group(instance, partner, z * gate[:, None])
+
+    def _joined(self, kept: np.ndarray, edges: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        return kept
+
+
+class BestPath(BestEdge):
+    """The same, but a node joins at most one parent and one child, so parallel branches stay apart."""
+
+    def _joined(self, kept: np.ndarray, edges: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        kept = kept[np.argsort(-scores[kept], kind="stable")]
+        for ends in np.tile(edges, 2):
+            kept = kept[np.sort(np.unique(ends[kept], return_index=True)[1])]
+        return kept
 
 
 class _Options(NamedTuple):
@@ -169,4 +182,10 @@ class LearnedGrouper(nn.Module):
         return group(instance, partner.reshape(samples, count), z, Choices(log_probs, rows, drawn, slot))
 
 
-GROUPERS = {"parse": SampledParse, "best-edge": BestEdge, "learned": LearnedGrouper, "none": NoGrouper}
+GROUPERS = {
+    "parse": SampledParse,
+    "best-edge": BestEdge,
+    "best-path": BestPath,
+    "learned": LearnedGrouper,
+    "none": NoGrouper,
+}

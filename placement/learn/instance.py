@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from placement.envs.gym.observation import COST_COLUMNS, NODE_COLUMNS
+from placement.envs.gym.observation import COST_COLUMNS, NODE_COLUMNS, fold_delays
 from placement.graphs.features import FEATURES
 from placement.graphs.support.errors import InputError, some
 from placement.learn.settings import MethodSettings
@@ -31,7 +31,8 @@ def _fingerprint(observation: Mapping[str, Any], row: int) -> str:
     hashed = hashlib.sha1(usedforsecurity=False)
     for table in (
         *observation["graph"][row],
-        *(observation[name][row] for name in ("devices", "links", "problem")),
+        *(observation[name][row] for name in ("devices", "links")),
+        fold_delays(observation["problem"][row, None]),  # stored baselines are keyed by this form
     ):
         hashed.update(b"" if table is None else np.ascontiguousarray(table).data)
     return hashed.hexdigest()[:16]
@@ -61,7 +62,11 @@ class Instance:
         )
         self.degrees = np.stack([np.bincount(ends, minlength=self.count) for ends in self.edges])
         self.cut_seconds = edges[:, names["edges"].index("cut_seconds")]
-        self.is_pipeline = bool(self._problem["is_throughput"] or self._devices["inverse_max_stages"].any())
+        self.links = observation["links"][0][np.ix_(width, width)]
+        self.via_host, self.is_sequential, self.is_throughput = (
+            bool(self._problem[name]) for name in ("via_host", "is_sequential", "is_throughput")
+        )
+        self.is_pipeline = bool(self.is_throughput or self._devices["inverse_max_stages"].any())
         # Nodes of one kind may run on the same devices. A group holds only one kind.
         self.kinds = np.zeros(self.count, np.int64)
         if not self.allowed.all():
@@ -83,6 +88,10 @@ class Instance:
         self.features = self.tensor(self._table(feature_names(settings)))
         self.context = self.tensor(np.column_stack([self._context(), self._table(settings.attributes)]))
         self.device_features = self.tensor(self._device_features(rivals))
+        self.ranks = self.tensor(self._devices["rank"].copy())
+        shown = self.structure
+        shown.seconds, shown.allowed = self.tensor(self.seconds), self.tensor(self.allowed)
+        shown.devices, shown.links = self.device_features, self.tensor(self.links)
 
     def _table(self, names: Sequence[str]) -> np.ndarray:
         if missing := [name for name in names if name not in self._nodes]:

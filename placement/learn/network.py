@@ -18,6 +18,7 @@ from placement.learn.heads import ACTORS, HEADS
 from placement.learn.heads.common import Actor, Context
 from placement.learn.instance import CONTEXT_COLUMNS, Instance, feature_names
 from placement.learn.settings import MethodSettings
+from placement.learn.structure import Structure
 
 PARTS = ("encoder", "grouper", "head")
 Parts = Mapping[str, Callable[..., nn.Module]]  # the user's own classes, by part
@@ -57,10 +58,16 @@ class PolicyNetwork(nn.Module):
 
     def forward(self, instance: Instance) -> Encoding:
         inputs = self.embed[1:](self.embed[0](instance.features) + self.embed_context(instance.context))
-        z = self.encoder(inputs, instance.structure)
+        z = self._encode(inputs, instance.structure)
         z = self.norm(z - z.mean(dim=0) if self.settings.centred else z)
         check_finite(z, "the policy's embeddings")
         return Encoding(instance, inputs, z)
+
+    def _encode(self, x: Tensor, graph: Structure) -> Tensor:
+        """Many PyG layers take no batch axis, so a user's encoder gets a batch as one larger graph."""
+        if self.settings.encoder == "custom" and x.dim() > 2:
+            return self.encoder(x.flatten(0, 1), graph.repeated(len(x))).view_as(x)
+        return self.encoder(x, graph)
 
     def start(
         self, encoding: Encoding, envs: VectorEnv, sampler: Sampler, sure: float
@@ -75,7 +82,7 @@ class PolicyNetwork(nn.Module):
                     self.encoder.at(x, instance.structure, instance.tensor(members.argmax(axis=1)))
                 )
             mean = instance.tensor(members / members.sum(axis=1, keepdims=True))
-            return (mean[:, None] @ self.norm(self.encoder(x, instance.structure)))[:, 0]
+            return (mean[:, None] @ self.norm(self._encode(x, instance.structure)))[:, 0]
 
         grouping = self.grouper(encoding.z, instance, envs.num_envs, sampler)
         # A wrapper or a subclass may change any step, so it must be given one action at a time.

@@ -55,6 +55,8 @@ def _default_updates(learner: Reinforce, ops: int) -> int:
     settings = learner.settings
     nodes = min(ops, settings.max_nodes)
     steps = nodes * max(1, nodes // 8) if settings.environment == REFINE else ops
+    if settings.head == "rounds":  # its many episodes share one pass of the network
+        steps = max(1, ops // 8)
     affordable = MOST_STEPS // (learner.envs.num_envs * settings.episodes_in_a_row * steps)
     return max(1, min(settings.updates, BASE_UPDATES + UPDATES_PER_NODE * nodes, affordable))
 
@@ -93,6 +95,7 @@ def pretrained(problem: Problem, budget: Budget) -> Plan:
     return policy(problem, budget)
 
 
+structure_aware = LearnedPlacer("structure-aware")
 hsdag = LearnedPlacer("hsdag")
 hsdag_paper = LearnedPlacer("hsdag-paper")
 placeto = LearnedPlacer("placeto")

@@ -31,6 +31,8 @@ from placement.placers.sweep import DEFAULT_SWEEPS, PRIORITY_NOISE
 DESIGN = "reinforce"
 DEFAULT_SAMPLES = 64
 VALIDATION_SWEEPS = 4
+# The rounds head's samples differ by their noise, so its draws can be nearly sure, and it settles for longer.
+ROUNDS_TEMPERATURE, PATIENCE = 0.3, 3
 
 
 class Policy:
@@ -86,6 +88,7 @@ class Policy:
         # The first run from each opening takes the likeliest devices. Later runs are bold, and draw them.
         openings = envs.episodes.source.prepare(problem).openings.count if sweeps else 0
         length = DEFAULT_SWEEPS // openings if sweeps else settings.episodes_in_a_row
+        temperature = ROUNDS_TEMPERATURE if settings.head == "rounds" else 1.0
         best, reward, encoding, leader = BestEpisode(budget, envs), -np.inf, None, None
         with one_thread(), torch.no_grad(), closing(envs), suppress(BudgetSpent):
             for number in itertools.count():
@@ -96,7 +99,8 @@ class Policy:
                     options["priority"] = rng.normal(0, PRIORITY_NOISE, (2, PRIORITY_TERMS))
                 observation, _ = envs.reset(options=options)
                 encoding = encoding or self._encode(envs, observation)
-                rollout = play(self.network, encoding, envs, observation, Sampler(rng, float(is_bold)))
+                sampler = Sampler(rng, temperature * is_bold, patience=PATIENCE)
+                rollout = play(self.network, encoding, envs, observation, sampler)
                 leader, reward = rollout.best, max(reward, rollout.rewards.sum(axis=1).max())
                 best.note(rollout)
                 if budget.exhausted:

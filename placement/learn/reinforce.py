@@ -22,13 +22,14 @@ from placement.learn.divergence import LastGood, check_finite
 from placement.learn.heads.common import KEEP_UNSURE, Actor, Context
 from placement.learn.instance import Instance, InstanceCache, Names
 from placement.learn.network import Encoding, PolicyNetwork
-from placement.learn.settings import MethodSettings
+from placement.learn.settings import ONE_SHOT, MethodSettings
 
 FEW_NATS = 2.0  # an episode with no more entropy than this is not discounted
 # Under the optimistic baseline, an episode that leads by this many mean node times counts e times as much.
 # It grows over a run, so that the policy first chases its best episodes and then makes its typical one good.
 SOFTNESS = (1.5, 20.0)
 BASELINE_DECAY = 0.9
+LEAST_DEVIATION = 0.01  # of the mean return
 KEPT_BASELINES = 4096
 LEAST_BONUS = 0.1
 MAX_GRADIENT_NORM = 1.0
@@ -78,12 +79,14 @@ class Reinforce:
         if settings.sweeps and "follow" not in options:
             options = {"opening": int(rng.integers(MOST_OPENINGS)), **options}
         seeds: Any = [int(rng.integers(2**62))] * envs.num_envs
+        if settings.environment == ONE_SHOT and "problem" in options:
+            seeds = None  # nothing is left to draw, and seeding each row takes a tenth of an update
         observation, _ = envs.reset(seed=seeds, options=dict(options))
         key, instance = self._instances.read(observation)
         encoding, self._latest = network(instance), instance
 
         # 2. Play. Each further batch goes on from the best episode of the one before.
-        rollouts = [play(network, encoding, envs, observation, Sampler(rng))]
+        rollouts = [play(network, encoding, envs, observation, Sampler(rng, shares_noise=True))]
         while len(rollouts) < settings.episodes_in_a_row:
             # Episodes that all earn the same teach nothing, so the next ones are bolder.
             is_stuck = settings.reheat > 1 and np.ptp(rollouts[-1].rewards.sum(axis=1)) < 1e-9
@@ -124,6 +127,10 @@ class Reinforce:
             weights = np.exp((returns - returns.max(axis=0)) / softness)
             return softness * (weights / weights.mean(axis=0) - 1)
         baseline = mean = returns.mean(axis=0)
+        if (
+            self.settings.baseline == "scaled"
+        ):  # so that a problem with much to gain does not drown the others
+            return (returns - mean) / (returns.std(axis=0) + LEAST_DEVIATION * abs(mean) + 1e-12)
         has_room = key in self.baselines or len(self.baselines) < KEPT_BASELINES
         if self.settings.baseline == "moving" and has_room:
             baseline = self.baselines.get(key, mean)

@@ -10,6 +10,7 @@ from placement.graphs.support.errors import InputError, unknown
 
 CONSTRUCT, ONE_SHOT, REFINE = "placement/Construct-v0", "placement/OneShot-v1", "placement/Refine-v1"
 ENVIRONMENTS = {  # by head
+    "rounds": ONE_SHOT,
     "schedule": CONSTRUCT,
     "stepwise": CONSTRUCT,
     "custom": CONSTRUCT,
@@ -21,16 +22,17 @@ ENVIRONMENTS = {  # by head
 CHOICES = {
     **{name: ENV_CHOICES[name] for name in ("coarsening", "reward", "order", "start")},
     "encoder": ("gcn", "message", "pooled", "position", "dagnn", "none", "custom"),
-    "grouper": ("parse", "best-edge", "learned", "none", "custom"),
+    "grouper": ("parse", "best-edge", "best-path", "learned", "none", "custom"),
     "head": tuple(ENVIRONMENTS),
     "parse_prior": ("costs", "even"),
     "credit": ("schedule", "final", "moves"),
-    "baseline": ("optimistic", "batch", "moving"),
+    "baseline": ("optimistic", "batch", "scaled", "moving"),
 }
 RANGES = {
     "max_nodes": (1, 2**20),
     "width": (4, 512),
     "layers": (1, 16),
+    "rounds": (0, 256),
     "anchors": (0, 32),
     "samples": (2, 4096),
     "passes": (1, 64),
@@ -62,7 +64,8 @@ class MethodSettings:
     grouper: str = "parse"  # how nodes are grouped, after the encoder
     head: str = "schedule"  # what gives each group a device; it decides the environment
     width: int = 24
-    layers: int = 4  # rounds of message passing
+    layers: int = 4  # of message passing in the encoder
+    rounds: int = 10  # of messages in the rounds head
     anchors: int = 1  # the position-aware encoder's anchor sets of each size; 0 for log2(nodes), as published
     parse_prior: str = "costs"  # before training, nodes join where a cut would be dear, or at even odds
     samples: int = 8  # episodes at a time
@@ -77,8 +80,8 @@ class MethodSettings:
     # or one for the whole episode ("final").
     credit: str = "schedule"
     discount: float = 0.95  # under the credit "schedule", a reward k steps later counts discount ** k
-    # What a return is compared with: the soft maximum of its batch ("optimistic"), the mean of its batch, or
-    # a moving mean over the earlier batches of its problem.
+    # What a return is compared with: its batch's soft maximum ("optimistic") or mean ("batch"), that mean in
+    # units of the batch's deviation ("scaled"), or a moving mean over its problem's earlier batches.
     baseline: str = "optimistic"
     memory_penalty: float = 0.0  # seconds for each GB over; 0 makes such a plan worse than all that fit
 
@@ -151,6 +154,24 @@ _PAPER = MethodSettings(
     learning_rate=2.5e-3,
 )
 PRESETS = {
+    "structure-aware": MethodSettings(
+        max_nodes=1024,
+        order="ready",
+        features=("position", "fractal"),
+        centred=False,
+        head="rounds",
+        width=16,
+        layers=1,
+        samples=64,
+        passes=1,
+        updates=2000,
+        learning_rate=3e-3,
+        entropy=1e-3,
+        final_entropy=1e-4,
+        reheat=1.0,
+        credit="final",
+        baseline="scaled",
+    ),
     "hsdag": MethodSettings(),
     "placeto": MethodSettings(
         coarsening="cuts",
@@ -170,7 +191,7 @@ PRESETS = {
         _PAPER,
         coarsening="chains",
         encoder="gcn",
-        grouper="best-edge",
+        grouper="best-path",
         head="mlp",
         width=128,
         samples=20,
@@ -184,7 +205,7 @@ PRESETS = {
     ),
     "placeto-paper": replace(
         _PAPER,
-        coarsening="colocation",
+        coarsening="outputs",
         max_nodes=48,
         features=(),
         encoder="pooled",

@@ -43,6 +43,14 @@ class Structure:
     `edge_features` is (edges, EDGE_FEATURES), and `attributes` has the user's own (nodes,) columns by name.
     """
 
+    # What it shows of the devices, which an Instance fills in.
+    seconds: Tensor  # (nodes, devices) in mean node times
+    allowed: Tensor  # (nodes, devices) bool
+    devices: Tensor  # (devices, DEVICE_COLUMNS)
+    links: (
+        Tensor  # (devices, devices, 3): latency, seconds for a mean node's bytes, and 1 if they share cores
+    )
+
     def __init__(
         self,
         edges: np.ndarray,
@@ -64,6 +72,16 @@ class Structure:
         kind = {"f": torch.float32, "b": torch.bool}.get(values.dtype.kind, torch.int64)
         return torch.as_tensor(np.ascontiguousarray(values)).to(self._device, kind)
 
+    def repeated(self, times: int) -> "Structure":
+        """So many copies side by side, as PyG batches graphs."""
+        edges = np.hstack([self._edges + copy * self.count for copy in range(times)])
+        features = np.tile(self.edge_features.detach().cpu().numpy(), (times, 1))
+        copies = Structure(edges, times * self.count, features, {}, self._anchor_sets, self._device)
+        copies.attributes = {name: values.repeat(times) for name, values in self.attributes.items()}
+        copies.seconds, copies.allowed = self.seconds.repeat(times, 1), self.allowed.repeat(times, 1)
+        copies.devices, copies.links = self.devices, self.links
+        return copies
+
     @cached_property
     def gcn_weights(self) -> Tensor:
         """(edges, 1) one over the root of both ends' degrees, whichever way the edge is followed."""
@@ -77,12 +95,7 @@ class Structure:
 
     @cached_property
     def kinship(self) -> np.ndarray:
-        """(3, nodes, nodes) bool: each node's ancestors, its descendants, and the nodes beside it."""
-        above = np.eye(self.count, dtype=np.bool_)
-        for source, target in self._edges.T.tolist():
-            above[target] |= above[source]
-        itself = np.eye(self.count, dtype=np.bool_)
-        return np.stack([above & ~itself, above.T & ~itself, ~(above | above.T)])
+        return relatives_of(self._edges, self.count)
 
     @cached_property
     def relatives(self) -> Tensor:
@@ -140,6 +153,14 @@ class Structure:
             sources[1] += half
             levels.append(Level(*map(self.tensor, (nodes.ravel(), sources, edges, padding))))
         return levels
+
+
+def relatives_of(edges: np.ndarray, count: int) -> np.ndarray:
+    """(3, nodes, nodes) bool: each node's ancestors, its descendants, and the nodes beside it."""
+    above, itself = np.eye(count, dtype=np.bool_), np.eye(count, dtype=np.bool_)
+    for source, target in edges.T.tolist():
+        above[target] |= above[source]
+    return np.stack([above & ~itself, above.T & ~itself, ~(above | above.T)])
 
 
 @compiled

@@ -22,6 +22,7 @@ METHODS = {
     "anneal": "placement.placers.annealing:anneal",
     "exact": "placement.placers.exact:exact",
     "pretrained": "placement.learn.placers:pretrained",
+    "structure-aware": "placement.learn.placers:structure_aware",
     "hsdag": "placement.learn.placers:hsdag",
     "hsdag-paper": "placement.learn.placers:hsdag_paper",
     "placeto": "placement.learn.placers:placeto",

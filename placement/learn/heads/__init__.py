@@ -15,7 +15,15 @@ from placement.learn.heads.rnn import RNNHead
 from placement.learn.heads.schedule import ConstructActor, ScheduleActor, ScheduleHead
 from placement.learn.heads.stepwise import StepwiseActor, StepwiseHead
 
+
+def _rounds_head(width: int) -> nn.Module:
+    from placement.learn.heads.rounds import RoundsHead  # PyG takes seconds to import
+
+    return RoundsHead(width)
+
+
 HEADS: dict[str, Callable[[int], nn.Module]] = {
+    "rounds": _rounds_head,
     "schedule": ScheduleHead,
     "stepwise": StepwiseHead,
     "mlp": IndependentHead,
@@ -24,6 +32,7 @@ HEADS: dict[str, Callable[[int], nn.Module]] = {
     "replay": ReplayHead,
 }
 ACTORS: dict[str, Callable[[Any, Context], Actor]] = {
+    "rounds": OneShotActor,
     "schedule": ScheduleActor,
     "stepwise": StepwiseActor,
     "custom": ConstructActor,

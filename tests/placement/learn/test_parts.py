@@ -106,7 +106,7 @@ def test_the_loss_has_the_gradient_of_reinforce_with_an_entropy_bonus():
     [
         *(
             (method, {"edge_features": True})
-            for method in ("hsdag", "hsdag-paper", "placeto", "placeto-paper", "rnn")
+            for method in ("structure-aware", "hsdag", "hsdag-paper", "placeto", "placeto-paper", "rnn")
         ),
         *(("hsdag", {"encoder": name}) for name in ("message", "gcn", "dagnn")),
     ],

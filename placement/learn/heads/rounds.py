@@ -1,0 +1,140 @@
+"""The structure-aware head: a state for each (node, device), settled in rounds of messages.
+
+In each round a (node, device) hears how much its neighbours like that device, the work that nodes beside it
+would put there, and how full the device is. The network learns what to make of them. A group's liking is the
+sum of its members', and its device is drawn from that.
+"""
+
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch_geometric.nn import MessagePassing
+
+from placement.learn.choices import FORBIDDEN, Choices
+from placement.learn.encoders import mlp
+from placement.learn.heads.common import Context
+from placement.learn.instance import Instance
+from placement.learn.structure import EDGE_FEATURES
+from placement.learn.wiring import Wiring, wire
+
+OWN_COLUMNS = 6
+TERMS = 9  # two from parents, two from children, two from rivals, memory, period, and the node's own time
+FACTS = TERMS + 3  # and its odds, its noise, and how far the rounds have come
+SHARPNESS = 4.0  # of the final draw; the odds within the rounds have half of it
+# Each draw of noise also scales the rivals' work by e to this many deviations. No one weight on it suits
+# every graph, so some samples spread their work more than others.
+SPREAD = 0.6
+ROWS_AT_ONCE = 40_000  # of nodes x draws x devices, which bounds the memory of a round
+
+_WIRINGS: WeakKeyDictionary[Instance, Wiring] = WeakKeyDictionary()
+
+
+class Pull(MessagePassing):
+    """What a node's neighbours favour, in two forms. None pulls harder than its edge's strength."""
+
+    def __init__(self) -> None:
+        super().__init__(aggr="sum", node_dim=0)
+
+    def forward(
+        self, wiring: Wiring, strength: Tensor, liking: Tensor, odds: Tensor, sent: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The (nodes, 4, draws, devices) sums, and each edge's message, which is `sent` next time."""
+        sums, messages = self.propagate(
+            wiring.both_ways,
+            size=(len(liking), 2 * len(liking)),
+            liking=(liking, None),
+            odds=(odds, None),
+            strength=strength,
+            heard=sent.roll(len(sent) // 2, dims=0),
+            wiring=wiring,
+        )
+        return sums.view(len(liking), 4, *liking.shape[1:]), messages[:, 0]
+
+    def message(
+        self, liking_j: Tensor, odds_j: Tensor, strength: Tensor, heard: Tensor, wiring: Wiring
+    ) -> Tensor:
+        nets = wiring.nets
+        # As in belief propagation, a node does not tell a neighbour what it heard from that neighbour.
+        own = liking_j - (heard if nets is None else nets.whole(heard))
+        regret = own - own.amax(dim=-1, keepdim=True)
+        if nets is not None:
+            regret = nets.of_the_others(regret)
+        both = torch.stack([torch.tanh(regret / (strength + 1e-3)), odds_j], dim=1) * strength[:, None]
+        return both if nets is None else both * nets.share[:, None]
+
+    def aggregate(self, inputs: Tensor, index: Tensor, dim_size: int) -> tuple[Tensor, Tensor]:
+        return inputs.new_zeros(dim_size, *inputs.shape[1:]).index_add_(0, index, inputs), inputs
+
+
+class RoundsHead(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.own, self.node = nn.Linear(OWN_COLUMNS, width), nn.Linear(width, width)
+        self.strength, self.pull = mlp(2 * width + EDGE_FEATURES + 1, width, 2), Pull()
+        self.update = mlp(width + FACTS, 2 * width, width)
+        self.gates, self.direct = nn.Linear(width, TERMS + 1), nn.Linear(FACTS, 1, bias=False)
+        # It starts with no idea whether a term speaks for a device or against it.
+        for layer, scale in ((self.gates, 0.1), (self.node, 0.3), (self.strength[-1], 0.3)):
+            layer.weight.data *= scale
+        nn.init.zeros_(self.gates.bias)
+        nn.init.zeros_(self.direct.weight)
+
+    def forward(self, context: Context) -> Choices:
+        instance, grouping, sampler = context.instance, context.grouping, context.sampler
+        wiring = _WIRINGS.get(instance) or _WIRINGS.setdefault(instance, wire(instance))
+        samples, (count, devices) = len(grouping.leader), instance.seconds.shape
+        draws, at_once = 1 if sampler.shares_noise else samples, max(1, ROWS_AT_ONCE // (count * devices))
+        batches = (min(at_once, draws - first) for first in range(0, draws, at_once))
+        liking = torch.cat([self._settle(context, wiring, batch) for batch in batches], dim=1)
+
+        rows = np.arange(len(grouping.slot))
+        row_of = grouping.spread(rows).ravel()
+        by_sample = liking.transpose(0, 1).expand(samples, count, devices).reshape(-1, devices)
+        sums = liking.new_zeros(len(rows), devices).index_add(0, instance.tensor(row_of), by_sample)
+        units = np.bincount(row_of, np.tile(wiring.unit.cpu().numpy().ravel(), samples))
+        log_probs = context.masked(sums * instance.tensor(SHARPNESS / units[:, None]), grouping.row)
+        return Choices(log_probs, rows, sampler.draw(log_probs, rows), grouping.slot)
+
+    def _settle(self, context: Context, wiring: Wiring, draws: int) -> Tensor:
+        """(nodes, draws, devices) likings. They are in mean node times, as the edges' costs are."""
+        instance, z, rng = context.instance, context.z, context.sampler.rng
+        seconds, unit, (count, devices) = wiring.seconds, wiring.unit, instance.seconds.shape
+        # Equal branches on equal devices look alike in every round. Noise lets them part.
+        rounds = instance.settings.rounds * context.sampler.patience
+        noise, *noises = instance.tensor(rng.standard_normal((1 + rounds, count, draws, devices), np.float32))
+        boldness = instance.tensor(rng.lognormal(0, SPREAD, (draws, 1)))
+        slower, mask = seconds - seconds.amin(dim=-1, keepdim=True), FORBIDDEN * ~instance.structure.allowed
+        traits = instance.device_features[:, 0], instance.device_features[:, 3], 1 / (1 + instance.ranks)
+        own = torch.stack(torch.broadcast_tensors(seconds.log1p(), slower.asinh(), *traits, noise), dim=-1)
+        state = start = self.own(own) + self.node(z)[:, None, None]
+        ends = torch.cat([z[wiring.edges[0]], z[wiring.edges[1]], wiring.edge_features], dim=1)
+        strength = (self.strength(ends).clamp(max=10).exp().T * wiring.cut_seconds).reshape(-1, 1, 1)
+
+        liking = unit * (noise / 4 + self.gates(state)[..., -1])
+        if instance.is_sequential and not context.sampler.shares_noise:
+            strength = strength / boldness  # with no rivals to weigh, all samples would settle alike
+        sent, mask = noise.new_zeros(len(strength), draws, devices), mask[:, None]
+        slower, ones, per_unit = slower[:, None].expand(-1, 1, draws, -1), torch.ones_like(noise), 1 / unit
+        # A node feels a load in proportion to its own part of it, and memory only when it is nearly full.
+        parts = wiring.loads / wiring.loads.mean(dim=1, keepdim=True).clamp(min=1e-9)
+        free = wiring.loads.new_tensor([0.75, 0.0]).view(2, 1, 1, 1)
+        for turn, noise in enumerate(noises):
+            odds = torch.addcmul(mask, liking, SHARPNESS / 2 * per_unit).softmax(dim=-1)
+            pulls, sent = self.pull(wiring, strength, liking + mask, odds @ wiring.nearness, sent)
+            rivals = wiring.rivals.total((odds * seconds) @ wiring.sharing * boldness)
+            loads = parts * ((odds * wiring.loads).sum(dim=1, keepdim=True) - free).relu()
+            terms = torch.cat([x.transpose(0, 1) for x in (pulls, rivals, slower)] + [4 * loads])
+            terms = (terms - terms.mean(dim=-1, keepdim=True)) * per_unit
+            facts = torch.cat([terms.asinh(), torch.stack([odds, noise, ones * (turn / rounds)])]).movedim(
+                0, -1
+            )
+            # It stays near its start, so that more rounds than in training meet no new states.
+            state = torch.lerp(state, start + 2 * self.update(torch.cat([state, facts], dim=-1)).tanh(), 0.4)
+            gates, offset = self.gates(state).split([TERMS, 1], dim=-1)
+            proposal = (gates.tanh() * terms.movedim(0, -1)).sum(dim=-1) + (offset + 2 * self.direct(facts))[
+                ..., 0
+            ]
+            liking = torch.lerp(liking, unit * proposal, 0.5)
+        return liking
