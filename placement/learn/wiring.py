@@ -113,7 +113,7 @@ def _find_rivals(edges: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, np.nda
     firsts = np.arange(0, count, block)
     windows = (firsts - block).clip(0, count - window)[:, None] + np.arange(window)
     weights = np.zeros((len(firsts), block, 2, window), np.float32)
-    for table, first, seen in zip(weights, firsts, windows, strict=True):
+    for table, first, seen in zip(weights, firsts.tolist(), windows, strict=True):
         # Nodes are in topological order, so a path between two in the window stays within it.
         inside = edges[:, (edges[0] >= seen[0]) & (edges[1] <= seen[-1])] - seen[0]
         rows = np.arange(first, min(first + block, count))

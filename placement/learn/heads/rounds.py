@@ -77,7 +77,7 @@ class RoundsHead(nn.Module):
         self.gates, self.direct = nn.Linear(width, TERMS + 1), nn.Linear(FACTS, 1, bias=False)
         # It starts with no idea whether a term speaks for a device or against it.
         for layer, scale in ((self.gates, 0.1), (self.node, 0.3), (self.strength[-1], 0.3)):
-            layer.weight.data *= scale
+            layer.get_parameter("weight").data *= scale
         nn.init.zeros_(self.gates.bias)
         nn.init.zeros_(self.direct.weight)
 
