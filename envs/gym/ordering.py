@@ -97,6 +97,8 @@ def _delay(g: GraphArrays, t: Tables, tensor: int, source: int, target: int) -> 
 
 def ready_first(problem: Problem, devices: np.ndarray) -> np.ndarray:
     """As `longest_path_first`, but as in a runtime, a device does not wait long while it has an op to run."""
+    if problem.tables.sequential:  # waiting costs nothing there, and an early turn only adds a stage
+        return longest_path_first(problem, devices)
     devices, ops = np.require(devices, np.int32, ["C", "W"]), devices.shape[1]
     orders, counts = np.empty(devices.shape, np.int64), np.empty((2, ops), np.int64)
     times = np.empty((3, max(ops, len(problem.cluster))))
