@@ -12,6 +12,7 @@ from placement.learn.structure import EDGE_FEATURES, relatives_of
 
 LEAST_UNIT = 0.3  # in mean node times. Added to a node's own time, so that tiny nodes are not all-or-nothing
 TIE_SECONDS = 20.0  # what it costs to part nodes that must stay together
+FREE_MEMORY = 0.75  # of a device, which weights can fill before its tensors may not fit
 # A node looks for rivals in its own block of the order and the two next to it, so work grows linearly.
 BLOCK = 128
 
@@ -26,6 +27,17 @@ class Rivals(NamedTuple):
         """(nodes, 2, ...) from the (nodes, ...) work of each."""
         seen = work.flatten(1).index_select(0, self.windows.ravel()).unflatten(0, self.windows.shape)
         return (self.weights @ seen).view(-1, 2, *work.shape[1:])[: len(work)]
+
+
+class Loads(NamedTuple):
+    """A device's memory, and for a pipeline its period. Tables broadcast to (2, nodes, 1, devices)."""
+
+    shares: Tensor  # what each node takes of them
+    weights: Tensor  # how strongly it feels them: in proportion to its own share
+    free: Tensor  # the load that nobody feels
+
+    def felt(self, odds: Tensor) -> Tensor:
+        return self.weights * ((odds * self.shares).sum(dim=1, keepdim=True) - self.free).relu()
 
 
 class Nets(NamedTuple):
@@ -54,6 +66,7 @@ class Nets(NamedTuple):
 
 class Wiring(NamedTuple):
     seconds: Tensor  # (nodes, 1, devices); the middle axis is for the draws of noise
+    slower: Tensor  # the same, less those on the node's fastest device
     unit: Tensor  # (nodes, 1, 1) the time in which a node's likings are measured
     edges: Tensor  # (2, edges), with one from each node that decides for another
     edge_features: Tensor  # (edges, EDGE_FEATURES + 1); the last says that it is such a tie
@@ -63,7 +76,7 @@ class Wiring(NamedTuple):
     nearness: Tensor  # (devices, devices) the share of a typical cut that is saved between the two
     sharing: Tensor  # (devices, devices) 1 where one's work holds up the other's
     rivals: Rivals
-    loads: Tensor  # (2, nodes, 1, devices) the share of a device's memory, and of a period, that a node takes
+    loads: Loads
 
 
 def wire(instance: Instance) -> Wiring:
@@ -82,8 +95,10 @@ def wire(instance: Instance) -> Wiring:
     typical = max(float(np.median(crossing[remote])), 1e-9) if remote.any() else 1.0
     memory = instance.held_bytes[:, None] * instance.inverse_memory
     period = seconds * instance.is_throughput * len(latency) / count
+    shares, free = np.stack([memory, period])[:, :, None], np.reshape([FREE_MEMORY, 0], (2, 1, 1, 1))
     return Wiring(
         seconds=tensor(seconds[:, None]),
+        slower=tensor((seconds - own[:, None])[:, None]),
         unit=tensor(own[:, None, None] + LEAST_UNIT),
         edges=tensor(edges),
         edge_features=tensor(features),
@@ -93,7 +108,7 @@ def wire(instance: Instance) -> Wiring:
         nearness=tensor(np.where(remote, 1 - crossing / typical, 1).clip(-10)),
         sharing=tensor(np.where(remote, shares_cores, 1) * (not instance.is_sequential)),
         rivals=Rivals(*map(tensor, _find_rivals(instance.edges, own))),
-        loads=tensor(np.stack([memory, period])[:, :, None]),
+        loads=Loads(*map(tensor, (shares, 4 * shares / shares.mean(axis=1, keepdims=True).clip(1e-9), free))),
     )
 
 

@@ -99,42 +99,51 @@ class RoundsHead(nn.Module):
 
     def _settle(self, context: Context, wiring: Wiring, draws: int) -> Tensor:
         """(nodes, draws, devices) likings. They are in mean node times, as the edges' costs are."""
-        instance, z, rng = context.instance, context.z, context.sampler.rng
-        seconds, unit, (count, devices) = wiring.seconds, wiring.unit, instance.seconds.shape
+        instance, sampler, unit = context.instance, context.sampler, wiring.unit
+        rounds, (count, devices) = instance.settings.rounds * sampler.patience, instance.seconds.shape
         # Equal branches on equal devices look alike in every round. Noise lets them part.
-        rounds = instance.settings.rounds * context.sampler.patience
-        noise, *noises = instance.tensor(rng.standard_normal((1 + rounds, count, draws, devices), np.float32))
-        boldness = instance.tensor(rng.lognormal(0, SPREAD, (draws, 1)))
-        slower, mask = seconds - seconds.amin(dim=-1, keepdim=True), FORBIDDEN * ~instance.structure.allowed
-        traits = instance.device_features[:, 0], instance.device_features[:, 3], 1 / (1 + instance.ranks)
-        own = torch.stack(torch.broadcast_tensors(seconds.log1p(), slower.asinh(), *traits, noise), dim=-1)
-        state = start = self.own(own) + self.node(z)[:, None, None]
-        ends = torch.cat([z[wiring.edges[0]], z[wiring.edges[1]], wiring.edge_features], dim=1)
-        strength = (self.strength(ends).clamp(max=10).exp().T * wiring.cut_seconds).reshape(-1, 1, 1)
-
-        liking = unit * (noise / 4 + self.gates(state)[..., -1])
-        if instance.is_sequential and not context.sampler.shares_noise:
+        noises = instance.tensor(sampler.rng.standard_normal((1 + rounds, count, draws, devices), np.float32))
+        boldness = instance.tensor(sampler.rng.lognormal(0, SPREAD, (draws, 1)))
+        state = start = self._first_state(context, wiring, noises[0])
+        strength = self._strengths(context.z, wiring)
+        if instance.is_sequential and not sampler.shares_noise:
             strength = strength / boldness  # with no rivals to weigh, all samples would settle alike
-        sent, mask = noise.new_zeros(len(strength), draws, devices), mask[:, None]
-        slower, ones, per_unit = slower[:, None].expand(-1, 1, draws, -1), torch.ones_like(noise), 1 / unit
-        # A node feels a load in proportion to its own part of it, and memory only when it is nearly full.
-        parts = wiring.loads / wiring.loads.mean(dim=1, keepdim=True).clamp(min=1e-9)
-        free = wiring.loads.new_tensor([0.75, 0.0]).view(2, 1, 1, 1)
-        for turn, noise in enumerate(noises):
+
+        liking = unit * (noises[0] / 4 + self.gates(state)[..., -1])
+        sent, mask = (
+            liking.new_zeros(len(strength), draws, devices),
+            FORBIDDEN * ~instance.structure.allowed[:, None],
+        )
+        slower, ones, per_unit = wiring.slower.expand(1, -1, draws, -1), torch.ones_like(liking), 1 / unit
+        for turn, noise in enumerate(noises[1:]):
+            # Hear the neighbours, the rivals and the devices' loads.
             odds = torch.addcmul(mask, liking, SHARPNESS / 2 * per_unit).softmax(dim=-1)
             pulls, sent = self.pull(wiring, strength, liking + mask, odds @ wiring.nearness, sent)
-            rivals = wiring.rivals.total((odds * seconds) @ wiring.sharing * boldness)
-            loads = parts * ((odds * wiring.loads).sum(dim=1, keepdim=True) - free).relu()
-            terms = torch.cat([x.transpose(0, 1) for x in (pulls, rivals, slower)] + [4 * loads])
-            terms = (terms - terms.mean(dim=-1, keepdim=True)) * per_unit
-            facts = torch.cat([terms.asinh(), torch.stack([odds, noise, ones * (turn / rounds)])]).movedim(
-                0, -1
+            rivals = wiring.rivals.total((odds * wiring.seconds) @ wiring.sharing * boldness)
+            terms = torch.cat(
+                [pulls.transpose(0, 1), rivals.transpose(0, 1), slower, wiring.loads.felt(odds)]
             )
-            # It stays near its start, so that more rounds than in training meet no new states.
+            terms = (terms - terms.mean(dim=-1, keepdim=True)) * per_unit
+            facts = torch.cat([terms.asinh(), torch.stack([odds, noise, ones * (turn / rounds)])])
+            terms, facts = terms.movedim(0, -1), facts.movedim(0, -1)
+
+            # Update the state. It stays near its start, so more rounds than in training meet no new states.
             state = torch.lerp(state, start + 2 * self.update(torch.cat([state, facts], dim=-1)).tanh(), 0.4)
+
+            # The state weighs the terms, and the liking moves halfway to their sum.
             gates, offset = self.gates(state).split([TERMS, 1], dim=-1)
-            proposal = (gates.tanh() * terms.movedim(0, -1)).sum(dim=-1) + (offset + 2 * self.direct(facts))[
-                ..., 0
-            ]
+            proposal = (gates.tanh() * terms).sum(dim=-1) + (offset + 2 * self.direct(facts))[..., 0]
             liking = torch.lerp(liking, unit * proposal, 0.5)
         return liking
+
+    def _first_state(self, context: Context, wiring: Wiring, noise: Tensor) -> Tensor:
+        """(nodes, draws, devices, width), from the node, its time there, and the device's traits."""
+        slowness, shared_cores = context.instance.device_features[:, [0, 3]].T
+        times = wiring.seconds.log1p(), wiring.slower.asinh()
+        own = torch.broadcast_tensors(*times, slowness, shared_cores, 1 / (1 + context.instance.ranks), noise)
+        return self.own(torch.stack(own, dim=-1)) + self.node(context.z)[:, None, None]
+
+    def _strengths(self, z: Tensor, wiring: Wiring) -> Tensor:
+        """(2 * edges, 1, 1), down and then up: a learned multiple of what cutting the edge costs."""
+        ends = torch.cat([z[wiring.edges[0]], z[wiring.edges[1]], wiring.edge_features], dim=1)
+        return (self.strength(ends).clamp(max=10).exp().T * wiring.cut_seconds).reshape(-1, 1, 1)
