@@ -1,5 +1,6 @@
 """What a policy shows of its episodes: to a researcher, and in the plan that it returns."""
 
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,11 +9,13 @@ import torch
 from torch import Tensor
 
 from placement.envs.problem.plan import Plan
-from placement.envs.simulator import plan_from
+from placement.envs.problem.problem import Problem
+from placement.envs.simulator import evaluate, plan_from
 from placement.learn.choices import to_numpy
 from placement.learn.reinforce import Rollout
 from placement.placers.budget import Budget
 from placement.placers.list_scheduling import repair
+from placement.placers.sweep import sweep
 
 MOST_EXPLAINED_OPS = 20_000
 
@@ -83,7 +86,7 @@ class BestEpisode:
         """Only if no sample keeps the memory limits and stage caps is the closest one repaired."""
         problem, best = self._budget.problem, self._budget.candidates[0]
         if not best.feasible:
-            return plan_from(problem, *repair(problem, best.devices))
+            return _repaired(problem, best.devices, self._budget.seed)
         plan = self._budget.best_plan()
         if self._found is None or len(best.devices) > MOST_EXPLAINED_OPS:
             return plan
@@ -97,3 +100,15 @@ class BestEpisode:
         return replace(
             plan, results={"policy": {"groups": groups.tolist(), "confidence": confidence.tolist()}}
         )
+
+
+def _repaired(problem: Problem, wished: np.ndarray, seed: int) -> Plan:
+    devices, order = repair(problem, wished)
+    if not evaluate(problem, devices[None], order[None]).feasible[0]:
+        plan = sweep(problem, spare := Budget(problem, seed=seed))
+        if spare.candidates[0].feasible:
+            warnings.warn(
+                "none of the policy's samples could be made to fit, so this plan is sweep's", stacklevel=2
+            )
+            return plan
+    return plan_from(problem, devices, order)

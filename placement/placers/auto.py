@@ -33,7 +33,8 @@ def auto(problem: Problem, budget: Budget) -> Plan:
     with compiling_ahead(problem, budget), repeated(LIST_SCHEDULES):
         _try_starts(problem, budget)
     refine(problem, budget)
-    if not (budget.candidates[0].feasible or budget.exhausted) and len(problem.graph) <= exact.PROVABLE_OPS:
+    is_provable = len(problem.graph) <= exact.PROVABLE_OPS and len(problem.cluster) <= exact.MAX_DEVICES
+    if is_provable and not (budget.candidates[0].feasible or budget.exhausted):
         _try(problem, budget, exact.exact, "exact", 1.0)
     return budget.best_plan()
 

@@ -97,3 +97,10 @@ def test_the_papers_methods_can_part_two_branches(method, length):
     drawn = pl.train([problem], method, updates=1).sample(problem, 16)
     first, second = (problem.graph.position[f"t{tower}_{length // 2}"] for tower in range(2))
     assert (drawn.devices[:, first] != drawn.devices[:, second]).any()
+
+
+def test_a_plan_that_fits_is_found_wherever_sweep_finds_one():
+    policy = pl.load_policy(SAMPLES / "policy-rounds-v3.safetensors")
+    problems = [p for p in pl.problems("all", "test", ops=100, count=300) if p.cluster.devices[0].memory]
+    with pytest.warns(UserWarning, match="this plan is sweep's"):
+        assert all(pl.simulate(p, pl.place(p, policy, budget=1)).feasible for p in problems)

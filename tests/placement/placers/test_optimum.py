@@ -100,10 +100,12 @@ def test_exact_proves_its_plan_where_the_simple_bound_is_far():
 
 @pytest.mark.parametrize("seed", range(6))
 def test_exact_out_of_time_is_no_worse_than_any_quick_method(seed):
-    problem = random_problem(np.random.default_rng(seed), 30, 3, limits=seed % 2)
+    problem = random_problem(np.random.default_rng(seed), 30, 3, limits=seed % 2, objective="latency")
     quick = ("heft", "single", "sweep", "heft-links", "cpop", "etf", "contiguous", "metis")
     best = min(seconds_of(problem, method, None) for method in quick)
-    assert pl.place(problem, "exact", seconds=1e-6).results["predicted_seconds"] <= best * (1 + 1e-9)
+    assert (
+        pl.place(problem, "exact", seconds=1e-6).results["predicted_seconds"] <= best * (1 + 1e-9) < math.inf
+    )
 
 
 @pytest.mark.parametrize("budget", [None, 1, 2, 5])
