@@ -69,10 +69,8 @@ def save_checkpoint(
     resumed: PolicyFile | None,
 ) -> None:
     """`resumed` is the checkpoint that this run went on from."""
-    stored, first_version = (
-        policy.to_file(),
-        resumed.facts.get("first_version") if resumed else FORMAT.version,
-    )
+    stored = policy.to_file()
+    first_version = resumed.facts.get("first_version") if resumed else FORMAT.version
     tensors = {**stored.tensors, **{f"baseline.{k}": means for k, means in learner.baselines.items()}}
     for number, state in learner.optimizer.state_dict()["state"].items():
         tensors |= {f"adam.{number}.{part}": to_numpy(state[part]).ravel() for part in ADAM_STATE}

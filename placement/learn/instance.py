@@ -102,7 +102,7 @@ class Instance:
 
     def _edge_features(self, border: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Also whether a cut is dear: in a chain, and dearer than the cut and the op before it."""
-        (source, target), cut = self.edges, self.cut_seconds * (1 + self._problem["via_host"]) + border
+        (source, target), cut = self.edges, self.cut_seconds * (1 + self.via_host) + border
         slowest, received = np.where(self.allowed, self.seconds, 0).max(axis=1), np.zeros(self.count)
         np.add.at(received, target, cut)
         in_chain = (self.degrees[0, source] == 1) & (self.degrees[1, target] == 1)
@@ -123,7 +123,7 @@ class Instance:
         ranking = np.argsort(self._devices["rank"])
         ranked = np.where(self.allowed, self.seconds, 100 + self.seconds)[:, ranking[: RANKS_COMPARED + 1]]
         slower = np.pad(ranked[:, 1:] - ranked[:, :1], ((0, 0), (0, RANKS_COMPARED + 1 - ranked.shape[1])))
-        facts = [self._problem[name] for name in ("via_host", "is_sequential", "is_throughput")]
+        facts: list[float] = [self.via_host, self.is_sequential, self.is_throughput]
         facts += [self._devices["inverse_max_stages"].max(), np.log(len(ranking)) - 1]
         facts.append(min(np.log1p(self.held_bytes.sum() * self.inverse_memory.max()), 3))
         return np.column_stack([np.arcsinh(slower), np.tanh(4 * slower), np.tile(facts, (self.count, 1))])

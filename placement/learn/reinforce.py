@@ -127,9 +127,8 @@ class Reinforce:
             weights = np.exp((returns - returns.max(axis=0)) / softness)
             return softness * (weights / weights.mean(axis=0) - 1)
         baseline = mean = returns.mean(axis=0)
-        if (
-            self.settings.baseline == "scaled"
-        ):  # so that a problem with much to gain does not drown the others
+        if self.settings.baseline == "scaled":
+            # So that a problem with much to gain does not drown the others.
             return (returns - mean) / (returns.std(axis=0) + LEAST_DEVIATION * abs(mean) + 1e-12)
         has_room = key in self.baselines or len(self.baselines) < KEPT_BASELINES
         if self.settings.baseline == "moving" and has_room:

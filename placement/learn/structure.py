@@ -47,9 +47,7 @@ class Structure:
     seconds: Tensor  # (nodes, devices) in mean node times
     allowed: Tensor  # (nodes, devices) bool
     devices: Tensor  # (devices, DEVICE_COLUMNS)
-    links: (
-        Tensor  # (devices, devices, 3): latency, seconds for a mean node's bytes, and 1 if they share cores
-    )
+    links: Tensor  # (devices, devices, 3): latency, seconds for a mean node's bytes, and shared cores
 
     def __init__(
         self,

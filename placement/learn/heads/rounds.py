@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch_geometric.nn import MessagePassing
 
 from placement.learn.choices import FORBIDDEN, Choices
-from placement.learn.encoders import mlp
+from placement.learn.encoders import add_up, mlp
 from placement.learn.heads.common import Context
 from placement.learn.instance import Instance
 from placement.learn.structure import EDGE_FEATURES
@@ -92,7 +92,7 @@ class RoundsHead(nn.Module):
         rows = np.arange(len(grouping.slot))
         row_of = grouping.spread(rows).ravel()
         by_sample = liking.transpose(0, 1).expand(samples, count, devices).reshape(-1, devices)
-        sums = liking.new_zeros(len(rows), devices).index_add(0, instance.tensor(row_of), by_sample)
+        sums = add_up(by_sample, instance.tensor(row_of), len(rows))
         units = np.bincount(row_of, np.tile(wiring.unit.cpu().numpy().ravel(), samples))
         log_probs = context.masked(sums * instance.tensor(SHARPNESS / units[:, None]), grouping.row)
         return Choices(log_probs, rows, sampler.draw(log_probs, rows), grouping.slot)
