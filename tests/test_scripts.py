@@ -1,6 +1,7 @@
 """The benchmark scripts that researchers run with flags of their own."""
 
 import csv
+import re
 import signal
 import subprocess
 import sys
@@ -39,6 +40,14 @@ def test_a_family_script_stops_on_ctrl_c_and_resumes(tmp_path):
     policy = pl.load_policy(output)
     assert (policy.network.settings.width, policy.training["updates"]) == (8, 150)
     assert any((tmp_path / "board").iterdir())
+
+
+def test_the_study_of_placeto_pairs_its_rows_and_draws_their_curves(tmp_path):
+    words = script("placeto", "--quick", "--out", tmp_path, "--picture", tmp_path / "curves.png")
+    words += ["--regimes", "overlap", "--rows", "structure-aware", "placeto", "replay, none"]
+    done = subprocess.run(words, cwd=ROOT, check=True, capture_output=True, text=True)
+    assert re.search(r"\| `placeto` \| `structure-aware` \| [\d.]+ \| [\d.]+ \|", done.stdout)
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_quick_study_takes_a_placer_of_ones_own_and_resumes(tmp_path):

@@ -84,6 +84,8 @@ def run(args: argparse.Namespace) -> int:
     args.models, args.validate = with_folders_opened(args.models), with_folders_opened(args.validate)
     settings, checkpoint = dict(args.set), Path(f"{args.output}.checkpoint")
     find_settings(args.method or "hsdag", settings)
+    if args.start and "start" in settings:
+        raise InputError("a policy given as --start keeps its own setting start, so --set cannot change that")
     for output in filter(None, (args.output, args.curves, args.plot)):
         check_writable(output)
         options.check_not_input(output, *args.models, *args.validate, *(args.cluster or ()))
@@ -99,16 +101,11 @@ def run(args: argparse.Namespace) -> int:
         note(f"resuming from {checkpoint}")
     given = "seed budget seconds measure curves plot tensorboard checkpoint_seconds processor"
     passed = {name: getattr(args, name) for name in given.split()}
-    start = load_policy(args.start) if args.start else None
+    if args.start:
+        settings["start"] = load_policy(args.start)
     try:
         policy = train(
-            problems,
-            args.method,
-            start=start,
-            validation=validation,
-            checkpoint=checkpoint,
-            **passed,
-            **settings,
+            problems, args.method, validation=validation, checkpoint=checkpoint, **passed, **settings
         )
     except KeyboardInterrupt:
         if checkpoint.exists():

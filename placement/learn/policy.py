@@ -30,7 +30,7 @@ from placement.placers.sweep import DEFAULT_SWEEPS, PRIORITY_NOISE
 
 DESIGN = "reinforce"
 DEFAULT_SAMPLES = 64
-VALIDATION_SWEEPS = 4
+VALIDATION_EVALUATIONS = 16  # for every method, so that their curves compare
 # The rounds head's samples differ by their noise, so its draws can be nearly sure, and it settles for longer.
 ROUNDS_TEMPERATURE, PATIENCE = 0.3, 3
 
@@ -108,12 +108,8 @@ class Policy:
         return best, float(reward)
 
     def relative_cost(self, problem: Problem) -> float:
-        """The best of one run of episodes over the unsplit time, with the penalty if none fits."""
-        settings = self.network.settings
-        count = (
-            VALIDATION_SWEEPS if settings.sweeps else min(settings.samples, largest_batch(len(problem.graph)))
-        )
-        return 1 / self._play(problem, Budget(problem, count))[1]
+        """Its best episode's time over the unsplit time, with the penalty if none fits."""
+        return 1 / self._play(problem, Budget(problem, VALIDATION_EVALUATIONS))[1]
 
     def to_file(self) -> PolicyFile:
         facts = {"method": self.method, "settings": asdict(self.network.settings), "training": self.training}

@@ -32,6 +32,7 @@ from placement.learn.divergence import DivergedError
 from placement.learn.environments import batch_size, describe, fit_to_environment, make_envs
 from placement.learn.policy import Policy, stored_settings
 from placement.learn.reinforce import Reinforce, Rollout
+from placement.learn.settings import CHOICES
 from placement.placers.budget import BudgetSpent, Meter, check_limits
 
 Draw = Callable[[np.random.Generator], Problem]
@@ -43,7 +44,7 @@ def train(
     problems: Problem | Iterable[Problem] | Draw | VectorEnv,
     method: str | None = None,
     *,
-    start: Policy | None = None,
+    start: Policy | str | None = None,
     seed: int = 0,
     budget: int | None = None,
     seconds: float | None = None,
@@ -74,6 +75,8 @@ def train(
         check_plot(plot)
     if validate_every < 1:
         raise InputError(f"validate_every must be 1 or more, not {validate_every}")
+    if start in CHOICES["start"]:  # the setting of that name, which Refine-v1 reads
+        start, settings = None, settings | {"start": start}
     if start is not None and not isinstance(start, Policy):
         raise InputError("start must be a policy with a network, such as load_policy gives")
     method, where = method or (start.method if start else "hsdag"), arguments.find_processor(processor)

@@ -157,6 +157,12 @@ def test_fine_tuning_starts_from_a_copy():
         pl.train([unequal()], start=start, width=8)
 
 
+def test_the_placement_that_placeto_starts_from_can_be_set():
+    assert pl.train([unequal()], "placeto", start="random", updates=1).network.settings.start == "random"
+    with pytest.raises(pl.InputError, match="start must be a policy"):
+        pl.train([unequal()], "placeto", start="pretrained")
+
+
 class HotEncoder(nn.Module):
     def __init__(self, width, layers):
         super().__init__()
