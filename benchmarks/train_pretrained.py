@@ -2,7 +2,8 @@
 
     python -m benchmarks.train_pretrained -o placement/learn/pretrained.safetensors
 
-A second start resumes. `--set encoder=none` trains its twin with no encoder.
+It takes half an hour of one core, and a second start resumes.
+`--set encoder=none` trains its twin with no encoder.
 """
 
 import argparse

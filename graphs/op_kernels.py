@@ -1,4 +1,9 @@
-"""The kernels that a runtime would launch for each op, from the op's type, FLOPs and tensors."""
+"""The kernels that a runtime would launch for each op, from the op's type, FLOPs and tensors.
+
+Products run at the rate for their precision, without TF32. Views and broadcasts are free. Pointwise ops are
+fused into the op before them, except in PyTorch. Attention reads its cache once, and only the experts that an
+even router reaches count as work. An unknown op counts 100 FLOPs a byte.
+"""
 
 from collections import defaultdict
 from math import prod

@@ -67,8 +67,15 @@ def test_commands_clusters_and_links_are_valid(page):
     text = page.read_text(encoding="utf-8")
     for module in re.findall(r"python -m (benchmarks\.\w+)", text):
         assert importlib.util.find_spec(module), module
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for path, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not heading or heading in anchors(target), f"{path}#{heading}"
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def test_every_public_name_is_in_the_manual():

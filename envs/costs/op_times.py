@@ -1,4 +1,4 @@
-"""Each op's time on one device, as the runtime's own counters give it."""
+"""Each op's time on one device, as the runtime's own counters give it, or else from timing its parts."""
 
 from typing import Any, NamedTuple
 

@@ -131,7 +131,10 @@ class PlacementEnv(_Form, gymnasium.Env[Any, Any]):
         self.observation_space = self.episodes.observation_space()
 
     def action_masks(self) -> np.ndarray:
-        """The observation's mask, flat and as booleans, as sb3-contrib's MaskablePPO asks for it."""
+        """The observation's mask, flat and as booleans, as sb3-contrib's MaskablePPO asks for it.
+
+        In Schedule-v0 it is the op's mask followed by the device's.
+        """
         return self.episodes.flat_masks()[0]
 
     def _observe(self) -> Any:

@@ -89,6 +89,7 @@ def problems(
 ) -> Problems:
     """A distribution over generated graphs of about `ops` ops, each on a random cluster.
 
+    Some clusters have launch costs, shared cores, tight memory, or speeds that differ by op type.
     `family` and `regime` are a name, several, or "all". Fix the `cluster`, or only the number of `devices`.
     With `count` there are that many problems, which are kept once drawn. The `split` is by default "train".
     A folder of models is a family too, with a problem for each model, on its own devices if it has any.

@@ -1,4 +1,4 @@
-"""Several ONNX models as one graph, so that one request runs them all."""
+"""Several ONNX models as one graph, so that one request runs them all. Equal file names are numbered."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,7 @@
 """Compiled loops: Numba compiles each on first use, and it is kept on disk. Declaring one imports no Numba.
 
-A loop checks no index, so its caller does, and no index may be negative. It releases the GIL, so plain
-threads use all cores.
+A loop takes its arrays as a `Struct`. It checks no index, so its caller does, and no index may be negative.
+It releases the GIL, so plain threads use all cores; arrays that they write often come from `private_zeros`.
 """
 
 import threading

@@ -19,12 +19,19 @@ OPTIONS = ("weights", "cache", "runtime", "phase")
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
-        "language models", "Their dimensions are context (default 4096), prompt (512) and batch (1)."
+        "language models",
+        "Their dimensions are context (the tokens in each sequence: by default 4096, and for llama.cpp at "
+        "most the model's limit), prompt (the tokens before the first answer: 512) and batch (1).",
     )
     group.add_argument(
-        "--weights", metavar="P", help="a config's precision: bf16, int4, q4_k_m... (default: its own)"
+        "--weights",
+        metavar="P",
+        help="a config's precision (default: its own): f32, f16, bf16; in transformers int8, int4, fp8, "
+        "mxfp4; in llama.cpp any type of llama-quantize, such as q4_k_m",
     )
-    group.add_argument("--cache", metavar="P", help="the cache's precision: f16, q8_0, q4_0...")
+    group.add_argument(
+        "--cache", metavar="P", help="llama.cpp's cache: f16 (default), or another type of its -ctk"
+    )
     group.add_argument(
         "--runtime",
         type=str.lower,

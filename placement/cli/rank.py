@@ -60,7 +60,7 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
     add("join", "where the configuration meets the graph")
     add("loss", "what training minimises")
     add("attention", "attend across configurations; scores then depend on their batch", action="store_true")
-    add("steps", "gradient steps (default: by the amount of data)", type=int, metavar="N")
+    add("steps", "gradient steps (default: 1500, and 50 for each graph)", type=int, metavar="N")
     add("batch", "configurations in a step", type=int, metavar="N")
     add("width", "of the hidden layers", type=int, metavar="N")
     add("learning_rate", "at its peak", type=float, metavar="RATE")
@@ -196,6 +196,8 @@ def _train(args: argparse.Namespace) -> None:
 
 def _evaluate(args: argparse.Namespace) -> None:
     """Score a trained ranker on other graphs, or train and score one inside each graph.
+
+    Its rival is the rule of fewest changes or, with --holdout, ridge regression.
 
     examples:
       placement rank evaluate --holdout 0.3 alexnet.npz --json

@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_plan(parser)
-    parser.add_argument("--outputs", metavar="FILE", help="save the plan's outputs as .npz")
+    parser.add_argument(
+        "--outputs", metavar="FILE", help="save the outputs as .npz; with state, the third request's"
+    )
     parser.add_argument(
         "--seconds", type=options.positive_float, default=2.0, metavar="S", help="time to measure (default 2)"
     )

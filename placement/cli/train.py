@@ -57,16 +57,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--method", metavar="M", help=f"one of {', '.join(PRESETS)} (default hsdag)")
     add("--start", metavar="POLICY", help="fine-tune this file, or `pretrained`")
-    add("--validate", action="append", default=[], metavar="MODEL", help="a held-out model; may repeat")
+    add(
+        "--validate",
+        action="append",
+        default=[],
+        metavar="MODEL",
+        help="a held-out model, scored every 50 updates; may repeat",
+    )
     add("--set", type=setting, action="append", default=[], metavar="NAME=VALUE", help="change a setting")
     options.add_budget(parser)
     options.add_seed(parser)
     options.add_objective(parser)
     add("--measure", action="store_true", help="learn from timings on real devices, not from the simulator")
     add("--curves", metavar="FILE", help="write the learning curves as JSON Lines")
-    add("--plot", metavar="FILE", help="draw them, as .png, .svg or .pdf")
+    add("--plot", metavar="FILE", help="draw them, as .png, .svg or .pdf (extra plot)")
     add("--keep-checkpoint", action="store_true", help="keep it at the end, to extend the run later")
-    add("--tensorboard", metavar="DIR", help="write them for TensorBoard")
+    add("--tensorboard", metavar="DIR", help="write them for TensorBoard (extra tensorboard)")
     add(
         "--checkpoint-seconds",
         type=options.positive_float,
@@ -74,7 +80,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="time between checkpoints (default 10)",
     )
-    add("--processor", default="auto", metavar="P", help="auto, cpu or cuda: where the network trains")
+    add("--processor", default="auto", metavar="P", help="auto, cpu or cuda (untried): where it trains")
     options.add_json(parser)
 
 

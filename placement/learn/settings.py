@@ -65,7 +65,7 @@ class MethodSettings:
     head: str = "schedule"  # what gives each group a device; it decides the environment
     width: int = 24
     layers: int = 4  # of message passing in the encoder
-    rounds: int = 10  # of messages in the rounds head
+    rounds: int = 10  # of messages in the rounds head; with 0 and no encoder, none pass
     anchors: int = 1  # the position-aware encoder's anchor sets of each size; 0 for log2(nodes), as published
     parse_prior: str = "costs"  # before training, nodes join where a cut would be dear, or at even odds
     samples: int = 8  # episodes at a time

@@ -1,4 +1,9 @@
-"""Training a ranker on timed configurations."""
+"""Training a ranker on timed configurations.
+
+On the one graph that it was trained on, the default model is ridge regression, then with more timings kernel
+ridge regression, and with still more a blend of both with the table and the network. On other graphs it
+blends the network with plain and weighted counts of changed nodes, if runtimes rose with those in training.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import fields

@@ -1,1 +1,4 @@
-"""Whether an ONNX graph shows that the rows of a batch are independent."""
+"""Whether an ONNX graph shows that the rows of a batch are independent.
+
+They are if nothing reduces, sorts, scans or indexes across the batch, and its size reaches only shapes.
+"""
