@@ -16,9 +16,7 @@ import numpy as np
 
 from placement.graphs.arrays import row_numbers
 from placement.graphs.graph import Graph
-from placement.graphs.support.errors import InputError, unknown
 
-RULES = ("cuts", "chains", "colocation", "outputs", "none")
 # Under `cuts` a node stops growing at this share of the work or weights, so that long chains can be cut.
 NODE_SHARE = 1 / 128
 
@@ -67,10 +65,6 @@ def coarsen(
 
     `work` is each op's time. The rule itself never merges ops of different `kinds`.
     """
-    if rule not in RULES:
-        raise InputError(unknown("coarsening", rule, RULES))
-    if most is not None and most < 1:
-        raise InputError(f"a coarse graph needs at least 1 node, not {most}")
     coarse = _contract(graph, np.arange(len(graph)))
     load = _share(np.ones(len(graph)) if work is None or not work.any() else work)
     load = np.maximum(load, _share(graph.arrays.op_weight_bytes + graph.arrays.state_bytes))

@@ -1,7 +1,5 @@
 """The default method: start from the quick placers, then anneal the best."""
 
-from importlib.util import find_spec
-
 from placement.envs.problem.plan import Plan
 from placement.envs.problem.problem import Problem
 from placement.envs.simulator.orders import fastest_seconds
@@ -9,15 +7,12 @@ from placement.envs.simulator.state import may_overflow
 from placement.graphs.support.loops import repeated
 from placement.placers import exact
 from placement.placers.annealing import compiling_ahead, is_near_bound, refine
-from placement.placers.baselines import single
 from placement.placers.bounds import lower_bound
-from placement.placers.budget import Budget, Placer
-from placement.placers.list_scheduling import heft
-from placement.placers.methods import find_placer
+from placement.placers.budget import Budget
 from placement.placers.minimum_cut import minimum_cut, takes_turns
+from placement.placers.starts import START_EVALUATIONS, installed, try_start
 
 LIST_SCHEDULES = 7  # about what the starts ask of the one loop that they share
-START_EVALUATIONS = 16
 START_SHARE = 0.15  # of the time left
 # Above this size the starts that seldom win or cannot gain are left out, and `sweep` makes fewer passes.
 LARGE_OPS = 100_000
@@ -35,27 +30,25 @@ def auto(problem: Problem, budget: Budget) -> Plan:
     refine(problem, budget)
     is_provable = len(problem.graph) <= exact.PROVABLE_OPS and len(problem.cluster) <= exact.MAX_DEVICES
     if is_provable and not (budget.candidates[0].feasible or budget.exhausted):
-        _try(problem, budget, exact.exact, "exact", 1.0)
+        _try(budget, "exact")
     return budget.best_plan()
 
 
 def _try_starts(problem: Problem, budget: Budget) -> None:
-    _try(problem, budget, heft, "heft", 1.0)
+    _try(budget, "heft")
     if budget.evaluations_left:  # even when time is up: no plan may lose to one device
-        _try(problem, budget, single, "single", 1.0)
+        _try(budget, "single")
     starts = _starts(problem)
     for number, name in enumerate(starts, 1):
         if budget.exhausted or budget.solved or (len(problem.graph) > LARGE_OPS and is_near_bound(budget)):
             break
-        with budget.paused():
-            placer = find_placer(name)
-        _try(problem, budget, placer, f"{name}, start {number} of {len(starts)}", START_SHARE)
+        _try(budget, name, START_SHARE, f", start {number} of {len(starts)}")
 
 
 def _starts(problem: Problem) -> list[str]:
     starts = ["contiguous"] * _runs_may_gain(problem) + ["sweep", "heft-links"]
     if len(problem.graph) <= LARGE_OPS:
-        starts += ["cpop", "etf"] + ["metis"] * bool(find_spec("pymetis"))
+        starts += installed("cpop", "etf", "metis")
     return starts
 
 
@@ -66,22 +59,7 @@ def _runs_may_gain(problem: Problem) -> bool:
     return bool(t.prefers_few_cuts or may_overflow(problem.graph.arrays, t) or not is_fastest.any())
 
 
-class _Part(Budget):
-    def best_plan(self) -> Plan:
-        """Only its candidates are read, and listing a large graph's stages by name takes long."""
-        return Plan(())
-
-
-def _try(problem: Problem, budget: Budget, placer: Placer, name: str, share: float) -> None:
-    """Run a placer on a small part of the budget."""
+def _try(budget: Budget, method: str, share: float = 1.0, label: str = "") -> None:
     seconds = None if budget.seconds is None else max(budget.seconds_left * share, 1e-3)
-    most = max(FEWEST_START_EVALUATIONS, START_EVALUATIONS * min(1.0, LARGE_OPS / len(problem.graph)))
-    part = _Part(problem, int(min(most, budget.evaluations_left)), seconds, budget.seed)
-    part.activity = f"trying {name}"
-    part.count(0)
-    try:
-        placer(problem, part)
-    finally:  # also on Ctrl-C
-        budget.spent += part.spent
-        for candidate in part.candidates[:2]:
-            budget.keep(candidate)
+    most = max(FEWEST_START_EVALUATIONS, START_EVALUATIONS * min(1.0, LARGE_OPS / len(budget.problem.graph)))
+    try_start(budget, method, most, seconds, label)

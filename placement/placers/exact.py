@@ -1,7 +1,6 @@
 """Optimal plans: by minimum cut for two devices that take turns, and by CP-SAT for small graphs."""
 
 from concurrent.futures import ThreadPoolExecutor, wait
-from importlib.util import find_spec
 
 from placement.envs.hardware.threads import core_count
 from placement.envs.problem.plan import Plan
@@ -11,8 +10,8 @@ from placement.graphs.support.errors import InputError
 from placement.placers.budget import Budget
 from placement.placers.list_scheduling import or_packed
 from placement.placers.merging import merge_stages
-from placement.placers.methods import find_placer
 from placement.placers.minimum_cut import minimum_cut, takes_turns
+from placement.placers.starts import START_EVALUATIONS, installed, try_start
 
 MAX_OPS = 64
 MAX_DEVICES = 16
@@ -20,7 +19,6 @@ PROVABLE_OPS = 12  # up to about here, a proof takes seconds
 DEFAULT_WORK = 20.0  # in the solver's deterministic seconds
 WORKERS = 4  # its different strategies matter more than the cores
 STARTS = ("heft", "single", "sweep", "heft-links", "cpop", "etf", "contiguous", "metis")
-START_EVALUATIONS = 16
 
 
 def exact(problem: Problem, budget: Budget) -> Plan:
@@ -33,27 +31,20 @@ def exact(problem: Problem, budget: Budget) -> Plan:
             f"{len(problem.graph):,} and {len(problem.cluster)}. It takes any number of ops only on two "
             'devices with execution = "sequential", where no limit on memory or stages binds; use auto'
         )
-    _try_starts(problem, budget, ignores_clock=is_small)
+    _try_starts(budget, ignores_clock=is_small)
     if is_small and not budget.solved and budget.evaluations_left:
         _solve_constraints(problem, budget)
         merge_stages(problem, budget)
     return or_packed(problem, budget)
 
 
-def _try_starts(problem: Problem, budget: Budget, ignores_clock: bool) -> None:
+def _try_starts(budget: Budget, ignores_clock: bool) -> None:
     """The solver's first plans are poor, and its time may end there. On a small graph these take moments."""
-    for name in STARTS:
+    for name in installed(*STARTS):
         spare = budget.evaluations_left - (budget.spent > 0)  # the last is for the solver's plan
         if spare < 1 or budget.solved or (budget.exhausted and not ignores_clock):
             return
-        if name == "metis" and not find_spec("pymetis"):
-            continue
-        with budget.paused():
-            placer = find_placer(name)
-        part = Budget(problem, int(min(spare, START_EVALUATIONS)), seed=budget.seed)
-        placer(problem, part)
-        budget.count(part.spent)
-        budget.keep(part.candidates[0])
+        try_start(budget, name, min(spare, START_EVALUATIONS))
 
 
 def _solve_constraints(problem: Problem, budget: Budget) -> None:

@@ -2,7 +2,8 @@ import networkx as nx
 import numpy as np
 import pytest
 
-from placement.graphs.coarsening import RULES, coarsen
+from placement.envs.gym.options import CHOICES, EnvOptions
+from placement.graphs.coarsening import coarsen
 from placement.graphs.graph import Graph
 from placement.graphs.support.errors import InputError
 from tests.builders import MB, chain, graph_of, random_graph
@@ -44,7 +45,7 @@ def test_a_tensor_that_two_ops_of_a_node_read_crosses_once():
     assert coarsen(block(), "colocation").edge_bytes.tolist() == [MB]
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", CHOICES["coarsening"])
 @pytest.mark.parametrize("most", [None, 1, 7, 30])
 def test_nodes_are_in_topological_order_and_within_the_limit(rule, most):
     rng = np.random.default_rng(0)
@@ -69,4 +70,4 @@ def test_merging_down_keeps_towers_apart_and_balanced():
 
 def test_an_unknown_rule():
     with pytest.raises(InputError, match="did you mean 'chains'"):
-        coarsen(block(), "chain")
+        EnvOptions(coarsening="chain")
