@@ -13,11 +13,11 @@ import placement as pl
 from benchmarks import study
 from benchmarks.common import add_data_option, print_table
 from benchmarks.cross_family_problems import load_set
-from benchmarks.study import BEST, FOLDS, MAIN, PLACETO
+from benchmarks.study import BEST, FOLDS, MAIN
 
 TRAINING_OPS, TRAINING_PROBLEMS = (40, 150), 500
 MOST_OPS = 1500  # larger problems, and those with a memory limit, have a column of their own
-UPDATES, SECONDS = 2000, 65  # those updates take structure-aware about so many seconds
+UPDATES = 2000
 
 
 def ours(**changes):
@@ -34,7 +34,6 @@ ROWS = {
     "no position": ours(encoder="message", features=["fractal"]),
     "no fractal": ours(features=["position"]),
     "path order": ours(order="path"),
-    "placeto, equal time": pl.Contender("placeto", PLACETO | {"seconds": SECONDS}),
 }
 
 

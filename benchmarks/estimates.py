@@ -2,6 +2,9 @@
 
 No whole model is ever fitted on. --refit learns the coefficients again and stores them, with the range of
 errors seen when each GPU is left out of the fit.
+
+NeuSight timed eager PyTorch; its models are traced from transformers. Helix timed a layer of LLaMA-2-70B in
+vLLM, at a context that it did not publish.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""Planned memory against llama.cpp's own count, for random models, contexts and memory limits."""
+"""Planned memory against llama.cpp's own count, for random models, contexts and memory limits.
+
+llama-fit-params rounds down to MiB. Its software Vulkan devices are made to report a real GPU's largest
+tensor. A model that llama.cpp fails on wherever it is placed is counted apart.
+"""
 
 import argparse
 import tempfile

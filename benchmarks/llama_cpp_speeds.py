@@ -1,4 +1,9 @@
-"""Estimates for llama.cpp against published speeds, with each GPU left out of the fit in turn."""
+"""Estimates for llama.cpp against published speeds, with each GPU left out of the fit in turn.
+
+The runs are of llama-bench: CUDA and ROCm with flash attention, Metal, and Vulkan for Intel. All are in Q4_0,
+and Apple's also in Q8_0 and F16; most of those are from a build of 2023. A GPU that is left out still has
+others of its generation in the fit.
+"""
 
 import argparse
 import csv

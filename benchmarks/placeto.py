@@ -21,8 +21,10 @@ from placement.matrix.jobs import CURVES
 OPS, TRAINING_DRAWS, MOST_DRAWS = (20, 50), 800, 1500
 TESTS, VALIDATIONS = 16, 6  # of each family
 BEST_KNOWN_BUDGET = 50_000
-UPDATES, SECONDS = 1000, 37  # those updates take structure-aware about so many seconds
-PLACETO = study.PLACETO | {"start": "random"}  # as published, and better than a start on one device
+UPDATES, SECONDS = 1000, 37  # those updates take structure-aware at most so many seconds
+# placeto's defaults chase the best plan of one graph. Over many graphs it does better with these, and with
+# the published random start. It gets the order of ops that structure-aware gets.
+PLACETO = {"baseline": "batch", "reheat": 1.0, "learning_rate": 4e-3, "order": "ready", "start": "random"}
 ENCODERS = ("pooled", "position", "message", "none", "dagnn")
 
 

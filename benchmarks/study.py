@@ -13,9 +13,6 @@ from placement.matrix.runs import MatrixResult
 FOLDS = ("cnn+recommender", "transformer+recurrent")
 MAIN, BEST = "structure-aware", "best"
 ROOM = 1.05  # trained on problems where one device is nearly the best, a policy learns never to split
-# placeto's defaults chase the best plan of one graph. Over many graphs it does better with these, and it
-# gets the order of ops that structure-aware gets.
-PLACETO = {"baseline": "batch", "reheat": 1.0, "learning_rate": 4e-3, "order": "ready"}
 CLASSICAL = {
     **{name: pl.Contender(name) for name in ("single", "heft-links", "sweep")},
     "anneal": pl.Contender("anneal", test_budget=None, test_seconds=0.1),

@@ -1,4 +1,7 @@
-"""Placers against the proved optimum on small random task graphs, with transfers as plain delays."""
+"""Placers against the proved optimum on small random task graphs, with transfers as plain delays.
+
+They have two to four processors, and edges 0.1 to 5 times as long as tasks.
+"""
 
 import argparse
 from itertools import combinations

@@ -1,4 +1,8 @@
-"""The workloads of Tarnawski et al. (NeurIPS 2020): a graph with recorded times, and its own devices."""
+"""The workloads of Tarnawski et al. (NeurIPS 2020): a graph with recorded times, and its own devices.
+
+They are accelerators `acc1` to `accK` that run one stage each, and a `cpu` that runs any number at once, with
+copies through the host.
+"""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,7 @@
-"""PipeDream's layer profiles: a line for each layer with its recorded times, then a line for each edge."""
+"""PipeDream's layer profiles: a line for each layer with its recorded times, then a line for each edge.
+
+An op takes its layer's forward time.
+"""
 
 import math
 import re
