@@ -65,7 +65,7 @@ def test_commands_clusters_and_links_are_valid(page):
         if "device" in (tables := tomllib.loads(code)):
             cluster_from_tables(tables)
     text = page.read_text(encoding="utf-8")
-    for module in re.findall(r"\b(benchmarks\.[a-z_]+)", text):
+    for module in re.findall(r"\b(benchmarks\.[a-z]\w*)", text):
         assert importlib.util.find_spec(module), module
     for path, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", text):
         target = page.parent / path if path else page
